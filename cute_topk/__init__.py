@@ -1,0 +1,1 @@
+"""Exact top-k and paged sparse attention for LLM decoding."""

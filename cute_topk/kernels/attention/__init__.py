@@ -1,0 +1,1 @@
+"""Attention over selected rows of a paged cache."""

@@ -1,0 +1,1 @@
+"""Named, typed wrappers of the PTX that kernels share."""

@@ -1,0 +1,81 @@
+"""Scalar arithmetic that the DSL's operators lack, or would make slow: they divide and shift as signed, and round down."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
+
+from .asm import compute
+
+INT_MIN, INT_MAX = -(1 << 31), (1 << 31) - 1
+
+
+def pick(condition: Boolean, yes: Any, no: Any) -> Any:
+    """`yes if condition else no` without a branch. Python numbers take the other side's type."""
+    literal = Float32 if isinstance(yes, float) or isinstance(no, float) else Int32
+    kind = next((type(value) for value in (yes, no) if not isinstance(value, int | float)), literal)
+    return kind(cutlass.select_(condition, kind(yes), kind(no)))
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return pick(a < b, a, b)
+
+
+def larger(a: Any, b: Any) -> Any:
+    return pick(a > b, a, b)
+
+
+def clamp(value: Any, low: Any, high: Any) -> Any:
+    return smaller(larger(value, low), high)
+
+
+def below(value: Any, limit: Any) -> Boolean:
+    """0 <= value < limit in one comparison, for a limit that is not negative."""
+    return Uint32(value) < Uint32(limit)
+
+
+def shift_right(value: Int32, count: Any) -> Int32:
+    """Shifts zeros in."""
+    return Int32(Uint32(value) >> Uint32(count))
+
+
+def divide(a: Any, b: Any) -> Int32:
+    """Of unsigned 32-bit numbers."""
+    return Int32(Uint32(a) // Uint32(b))
+
+
+def multiply_high(a: Any, b: Any) -> Int32:
+    """The upper half of an unsigned 32-bit product."""
+    return compute("mul.hi.u32 $0, $1, $2;", a, b)
+
+
+def widen(value: Any) -> Int64:
+    """An unsigned 32-bit number as 64 bits."""
+    return Int64(Uint32(value))
+
+
+def top_bit(value: Int32) -> Int32:
+    """The number of the highest set bit; -1 for zero."""
+    return compute("bfind.u32 $0, $1;", value)
+
+
+def count_bits(value: Int32) -> Int32:
+    return compute("popc.b32 $0, $1;", value)
+
+
+def reciprocal(value: Float32) -> Float32:
+    return compute("rcp.approx.ftz.f32 $0, $1;", value, kind=Float32)
+
+
+def square_root(value: Float32) -> Float32:
+    return compute("sqrt.approx.ftz.f32 $0, $1;", value, kind=Float32)
+
+
+def fmax(a: Any, b: Any) -> Float32:
+    """Ignores a NaN."""
+    return compute("max.f32 $0, $1, $2;", a, b, kind=Float32)
+
+
+def fmin(a: Any, b: Any) -> Float32:
+    """Ignores a NaN."""
+    return compute("min.f32 $0, $1, $2;", a, b, kind=Float32)

@@ -1,0 +1,76 @@
+"""Barriers in shared memory, and traffic between the blocks of a cluster. Needs sm_90 or later."""
+
+from typing import Any
+
+from cutlass import Int32, Int64
+
+from .asm import compute, registers, statement
+
+
+def cluster_rank() -> Int32:
+    return compute("mov.u32 $0, %cluster_ctarank;")
+
+
+def cluster_size() -> Int32:
+    return compute("mov.u32 $0, %cluster_nctarank;")
+
+
+def in_block(address: Int32, rank: Any) -> Int32:
+    """The same place in the shared memory of another block of the cluster."""
+    return compute("mapa.shared::cluster.u32 $0, $1, $2;", address, rank)
+
+
+def make_barrier(barrier: Int32, arrivals: Any, when: Any = None) -> None:
+    statement("mbarrier.init.shared::cta.b64 [$0], $1;", barrier, arrivals, when=when)
+
+
+def publish_barriers() -> None:
+    """Order this thread's `make_barrier`s before its next `arrive_in_cluster`, at less cost than a full release."""
+    statement("fence.mbarrier_init.release.cluster;")
+
+
+def arrive_in_cluster(order: str = "relaxed") -> None:
+    statement(f"barrier.cluster.arrive.{order}.aligned;")
+
+
+def await_cluster() -> None:
+    """Wait until every thread of the cluster has arrived or ended."""
+    statement("barrier.cluster.wait.acquire.aligned;")
+
+
+def arrive(barrier: Int32, when: Any = None) -> None:
+    statement("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=when)
+
+
+def expect_bytes(barrier: Int32, size: Any, when: Any = None) -> None:
+    """Arrive at one of this block's barriers, and make it wait for this many more bytes."""
+    statement("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, size, when=when)
+
+
+def announce_bytes(barrier: Int32, size: Any, when: Any = None) -> None:
+    """`expect_bytes` for a barrier that `in_block` gave."""
+    statement("mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [$0], $1;", barrier, size, when=when)
+
+
+def await_barrier(barrier: Int32, parity: Any = 0, scope: str = "cta") -> None:
+    """Wait for the end of the phase with this parity. The scope is `cluster` if other blocks sent the data."""
+    test = f"mbarrier.try_wait.parity.acquire.{scope}.shared::cta.b64 done, [$0], $1;"
+    statement(f"{{ .reg .pred done; again: {test} @!done bra again; }}", barrier, parity)
+
+
+def send(target: Int32, barrier: Int32, *words: Any, when: Any = None) -> None:
+    """Store 1, 2 or 4 words into a block of the cluster, and count their bytes on its barrier. Both come from `in_block`."""
+    shape = "b32" if len(words) == 1 else f"v{len(words)}.b32"
+    text = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{shape} [$0], {registers(2, len(words))}, [$1];"
+    statement(text, target, barrier, *words, when=when)
+
+
+def copy_bulk(target: Int32, source: Int64, size: Any, barrier: Int32, when: Any = None) -> None:
+    """Start copying a multiple of 16 aligned bytes to shared memory, and count them on a barrier."""
+    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    statement(text, target, source, size, barrier, when=when)
+
+
+def prefetch_bulk(source: Int64, size: Any, when: Any = None) -> None:
+    """Start a multiple of 16 aligned bytes on their way to the L2 cache."""
+    statement("cp.async.bulk.prefetch.L2.global [$0], $1;", source, size, when=when)

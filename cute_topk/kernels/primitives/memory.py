@@ -1,0 +1,91 @@
+"""Loads, stores, atomics and asynchronous copies. An Int32 address is in shared memory, an Int64 one in global memory."""
+
+from typing import Any
+
+from cutlass import Int32, Int64, cute
+
+from ..contract import Column
+from .arithmetic import INT_MAX, INT_MIN, clamp, pick
+from .asm import registers, statement
+
+
+def _space(address: Any) -> str:
+    return "global" if isinstance(address, Int64) else "shared"
+
+
+def _words(count: int) -> str:
+    return "b32" if count == 1 else f"v{count}.b32"
+
+
+def shared_base() -> Int32:
+    """The address of the block's dynamic shared memory, aligned to 1,024 bytes."""
+    return Int32(cute.arch.get_dyn_smem(Int32, 1024).toint())
+
+
+def load_words(address: Any, count: int, kind: Any = Int32) -> list[Any]:
+    """1, 2 or 4 aligned 32-bit words."""
+    return statement(f"ld.{_space(address)}.{_words(count)} {registers(0, count)}, [${count}];", address, results=[kind] * count)
+
+
+def load(address: Any, kind: Any = Int32, element: str = "b32") -> Any:
+    """One element: `b32`, or a narrower one such as `u16` or `s8`, extended to a word."""
+    return statement(f"ld.{_space(address)}.{element} $0, [$1];", address, results=[kind])[0]
+
+
+def load_if(when: Any, address: Any, otherwise: Any, kind: Any = Int32, element: str = "b32") -> Any:
+    """Touches no memory unless `when`."""
+    text = f"ld.{_space(address)}.{element} $0, [$2];"
+    return statement(text, kind(otherwise), address, results=[kind], tied=1, when=when)[0]
+
+
+def store(address: Any, *words: Any, when: Any = None) -> None:
+    """1, 2 or 4 aligned 32-bit words."""
+    statement(f"st.{_space(address)}.{_words(len(words))} [$0], {registers(1, len(words))};", address, *words, when=when)
+
+
+def store_narrow(address: Any, word: Int32, bits: int, when: Any = None) -> None:
+    """The low 8 or 16 bits of a word."""
+    statement(f"st.{_space(address)}.u{bits} [$0], $1;", address, word, when=when)
+
+
+def load_column(column: Column, row: Any, otherwise: Any = 0, when: Any = True) -> Int32:
+    """A row's integer, saturated to 32 bits; `otherwise` where there is no such column, or not `when`."""
+    return Int32(clamp(load_wide_column(column, row, otherwise, when), Int64(INT_MIN), Int64(INT_MAX)))
+
+
+def load_wide_column(column: Column, row: Any, otherwise: Any = 0, when: Any = True) -> Int64:
+    """A row's integer in full."""
+    address, present = column.address + Int64(row) * (column.step & -2), (column.address != 0) & when
+    wide = (Int32(column.step) & 1) != 0
+    low, high = load_if(present, address, otherwise), load_if(present & wide, address + 4, 0)
+    high = pick(present & wide, high, low >> 31)
+    return statement("mov.b64 $0, {$1, $2};", low, high, results=[Int64], pure=True)[0]
+
+
+def fetch_add(address: Int32, amount: Any, when: Any = None) -> Int32:
+    """Add to a shared counter; returns what it was, or anything if not `when`."""
+    return statement("atom.relaxed.cta.shared.add.s32 $0, [$1], $2;", address, amount, results=[Int32], when=when)[0]
+
+
+def reduce_into(address: Int32, value: Any, operation: str = "add.u32") -> None:
+    """Combine a value into a shared word."""
+    statement(f"red.relaxed.cta.shared.{operation} [$0], $1;", address, value)
+
+
+def copy_async(target: Int32, source: Int64, when: Any = None) -> None:
+    """Start copying 16 aligned bytes to shared memory, past the L1 cache."""
+    statement("cp.async.cg.shared.global [$0], [$1], 16;", target, source, when=when)
+
+
+def commit_copies() -> None:
+    statement("cp.async.commit_group;")
+
+
+def await_copies(pending: int = 0) -> None:
+    """Wait until at most this many of the thread's latest groups of copies are still under way."""
+    statement(f"cp.async.wait_group {pending};")
+
+
+def prefetch(address: Int64, when: Any = None) -> None:
+    """Start one line on its way to the L2 cache."""
+    statement("prefetch.global.L2 [$0];", address, when=when)

@@ -1,0 +1,1 @@
+"""Exact row-wise top-k in one launch."""

@@ -1,0 +1,1 @@
+"""One file per operation: check the arguments, choose a kernel, launch it."""
