@@ -1,0 +1,46 @@
+"""Which attention kernels are built for a shape, and which of them serves a call. Imports no compiler.
+
+Each family of kernels has a `config` module with two functions. `variants(shape, limits)` lists its kernels, none if it does not
+apply. `plans(shape, device, work)` yields the ways in which it could serve a call, each with an estimated time. The fastest is taken.
+"""
+
+from typing import NamedTuple
+
+from ..contract import Device, KernelConfig, Limits
+from .arguments import Shape
+from .decode import config as decode
+from .plans import Work
+
+FAMILIES = (decode,)
+WINDOW_POSITIONS = 512  # a window's length is known only on the device; models use 128 to 4096
+INVARIANT_TOKENS, INVARIANT_POSITIONS = 32, 2048  # every batch-invariant call is planned as this typical decode step
+
+
+class Choice(NamedTuple):
+    config: KernelConfig
+    grid_x: int
+    grid_y: int
+    cluster: int
+
+
+def variants(shape: Shape, limits: Limits) -> tuple[KernelConfig, ...]:
+    """Every kernel that `choose` can return for this shape."""
+    for source in shape.sources:
+        if not limits.fp8 and (source.format != "plain" or source.dtype == "float8_e4m3fn"):
+            stored = source.dtype if source.format == "plain" else source.format
+            raise ValueError(f"cache: {stored} needs sm_89 or later, but the GPU is {limits.arch}; it takes 16-bit and int8 caches")
+    return tuple(config for family in FAMILIES for config in family.variants(shape, limits))
+
+
+def choose(shape: Shape, device: Device, tokens: int, positions: tuple[int | None, ...], *, aligned: bool, batch_invariant: bool) -> Choice:
+    """The kernel and grid for one call. It takes tens of microseconds, so callers keep the answer.
+
+    `positions` holds `k * span` for each list of indices and None for each window. `aligned` says that every cache address and
+    stride is a multiple of 16 bytes.
+    """
+    lengths = tuple(WINDOW_POSITIONS if count is None else count for count in positions)
+    work = Work(tokens, lengths, aligned)
+    if batch_invariant:
+        work = Work(INVARIANT_TOKENS, (INVARIANT_POSITIONS // len(lengths),) * len(lengths), aligned)
+    best = min((plan for family in FAMILIES for plan in family.plans(shape, device, work)), key=lambda plan: plan.microseconds)
+    return Choice(best.config, *best.config.grid(shape, tokens, best.cluster), best.cluster)
