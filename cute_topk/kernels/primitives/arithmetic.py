@@ -79,3 +79,16 @@ def fmax(a: Any, b: Any) -> Float32:
 def fmin(a: Any, b: Any) -> Float32:
     """Ignores a NaN."""
     return compute("min.f32 $0, $1, $2;", a, b, kind=Float32)
+
+
+def exp2(value: Float32) -> Float32:
+    return compute("ex2.approx.ftz.f32 $0, $1;", value, kind=Float32)
+
+
+def log2(value: Float32) -> Float32:
+    return compute("lg2.approx.ftz.f32 $0, $1;", value, kind=Float32)
+
+
+def tanh(value: Float32) -> Float32:
+    """Within about 2e-7. The hardware's own tanh errs by 5e-4, which a softcap of 50 would turn into 2.5% of a weight."""
+    return 1.0 - 2.0 * reciprocal(exp2(value * 2.8853900817779268) + 1.0)

@@ -89,3 +89,9 @@ def await_copies(pending: int = 0) -> None:
 def prefetch(address: Int64, when: Any = None) -> None:
     """Start one line on its way to the L2 cache."""
     statement("prefetch.global.L2 [$0];", address, when=when)
+
+
+def copy_or_zero(target: Int32, source: Int64, present: Any, size: int = 16, when: Any = None) -> None:
+    """Start copying 4, 8 or 16 aligned bytes to shared memory. Unless `present`, it reads nothing and writes zeros."""
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    statement(text, target, source, pick(present, size, 0), when=when)

@@ -65,3 +65,27 @@ def admit_next_kernel() -> None:
 
 def trap() -> None:
     statement("trap;")
+
+
+def from_partner(value: Any, distance: int) -> Any:
+    """The value of lane `lane() ^ distance`."""
+    return cute.arch.shuffle_sync_bfly(value, distance)
+
+
+def any_in_warp(condition: Boolean) -> Boolean:
+    return statement("vote.sync.any.pred $0, $1, -1;", Boolean(condition), results=[Boolean])[0]
+
+
+def sync_named(barrier: Any, threads: int) -> None:
+    """Wait until this many threads have come to one of the block's barriers 1 to 15."""
+    statement(f"bar.sync $0, {threads};", barrier)
+
+
+def arrive_named(barrier: Any, threads: int) -> None:
+    """Count towards `sync_named` without waiting."""
+    statement(f"bar.arrive $0, {threads};", barrier)
+
+
+def set_registers(count: int, at_launch: int) -> None:
+    """Give back or claim registers, so that each thread of the warpgroup has this many. Needs sm_90a."""
+    (cute.arch.setmaxregister_increase if count > at_launch else cute.arch.setmaxregister_decrease)(count)
