@@ -15,6 +15,7 @@ else:
     Address = I64
 
 KIB = 1 << 10
+EXPORTED_NAME = "launch"  # the function in a kernel's object code
 
 
 class Column(NamedTuple):
@@ -64,6 +65,9 @@ class Device:
     limits: Limits  # what they may use: its own architecture's, or a smaller one's under `jit.pretend`
     sm_count: int
     waves: tuple[tuple[int, int], ...]  # (cluster size, how many run at once with one block per SM), largest first, down to size 1
+
+    def __hash__(self) -> int:
+        return self.index  # every call looks its plan up by device, and hashing all the fields would cost a microsecond
 
 
 @dataclass(frozen=True)

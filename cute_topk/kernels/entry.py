@@ -5,13 +5,15 @@ The anchor is any one-dimensional byte tensor on the GPU. It is never read: the 
 
 import importlib
 import inspect
+import platform
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import cutlass
 from cutlass import Int32, cute
+from cutlass._mlir import ir
 
-from .contract import KernelConfig, fields, is_record, scalar_types
+from .contract import EXPORTED_NAME, KernelConfig, fields, is_record, scalar_types
 
 
 def _assemble(record: type, scalars: Iterator[Any]) -> Any:
@@ -57,3 +59,20 @@ def compile_kernel(config: KernelConfig, arch: str, options: str = "") -> Any:
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     examples = [kind(1) for kind in (Int32, Int32, Int32, *kinds.values())]
     return cute.compile(launcher, anchor, *examples, stream, options=f"--enable-tvm-ffi --gpu-arch {arch} {options}")
+
+
+def _target_any_x86(module: Any) -> None:
+    """Left alone, the launcher would use this CPU's AVX, and crash on an older one that shares the cache."""
+    with module.context:
+        baseline = ir.Attribute.parse('[["target-cpu", "x86-64"], ["target-features", "+sse2"]]')
+        for operation in module.body.operations:
+            if operation.operation.name == "llvm.func":
+                operation.attributes["passthrough"] = baseline
+
+
+def export_kernel(config: KernelConfig, arch: str, path: str) -> None:
+    """Write an object file with the kernel and its launcher."""
+    compiled = compile_kernel(config, arch)
+    if platform.machine() == "x86_64":
+        _target_any_x86(compiled.ir_module)
+    compiled.export_to_c(path, function_name=EXPORTED_NAME)
