@@ -1,13 +1,14 @@
 """Argument checks that all operations share. Each names the argument, what came and what is accepted."""
 
 from collections.abc import Collection, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 
 INT32_MAX = (1 << 31) - 1
 INTEGERS = (torch.int32, torch.int64)
+HALVES = (torch.float16, torch.bfloat16)
 SCORES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -25,6 +26,22 @@ def integer(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if not low <= int(value) <= high:
         raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+    return int(value)
+
+
+def real(name: str, value: Any, low: float | None = None) -> float:
+    """A number that is finite in float32."""
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not abs(float(value)) <= torch.finfo(torch.float32).max or (low is not None and float(value) < low):
+        raise ValueError(f"{name} must be finite{'' if low is None else f' and at least {low}'}, got {value}")
+    return float(value)
+
+
+def channels(name: str, value: Any) -> int:
+    """The width of an attention head."""
+    if integer(name, value, 8, 1024) % 8:
+        raise ValueError(f"{name} must be a multiple of 8, got {value}")
     return int(value)
 
 

@@ -1,0 +1,32 @@
+"""The byte layouts of packed cache rows. Imports no compiler."""
+
+from typing import NamedTuple
+
+ROPE_CHANNELS = 64  # every packed row ends in this many bfloat16 channels
+SMALLEST_AMAX = 1e-4  # keeps the scale of an all-zero group finite
+
+
+class PackedFormat(NamedTuple):
+    row_bytes: int
+    quantised: int  # leading e4m3 channels
+    group: int  # channels per scale
+    value_dim: int
+
+    @property
+    def dim(self) -> int:
+        return self.quantised + ROPE_CHANNELS
+
+    @property
+    def groups(self) -> int:
+        return self.quantised // self.group
+
+    @property
+    def data_bytes(self) -> int:
+        """A row without its scales."""
+        return self.quantised + 2 * ROPE_CHANNELS
+
+
+PACKED = {
+    "deepseek_v32": PackedFormat(row_bytes=656, quantised=512, group=128, value_dim=512),
+    "deepseek_v4": PackedFormat(row_bytes=584, quantised=448, group=64, value_dim=512),
+}

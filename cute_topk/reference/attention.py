@@ -1,0 +1,129 @@
+"""Sparse attention in PyTorch, in float32, a bounded piece at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..sources import Selected, Window, value_width
+from .cache import read_rows
+
+PIECE_POSITIONS = 2048  # a token's positions are taken this many at a time
+PIECE_ELEMENTS = 1 << 23  # and as many tokens as keep the gathered rows and their scores near 32 MiB
+
+
+def _capacity(source: Selected | Window) -> int:
+    """Positions from here on do not exist."""
+    pages, page_size = source.cache.key.shape[:2]
+    return page_size * (pages if source.page_table is None else source.page_table.shape[1])
+
+
+def _window(source: Window, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    return source.starts[tokens].long().clamp(0, _capacity(source)), source.ends[tokens].long().clamp(0, _capacity(source))
+
+
+def _longest(source: Selected | Window, tokens: Tensor) -> int:
+    """The most positions that one of these tokens can have."""
+    if source.cache.key.numel() == 0 or (source.page_table is not None and source.page_table.numel() == 0):
+        return 0
+    if isinstance(source, Selected):
+        return source.indices.shape[1] * source.span
+    starts, ends = _window(source, tokens)
+    return max(0, int((ends - starts).max()))
+
+
+def _positions(source: Selected | Window, tokens: Tensor) -> Iterator[Tensor]:
+    """Pieces `[tokens, at most PIECE_POSITIONS]` of the tokens' positions, negative where there is none."""
+    longest = _longest(source, tokens)
+    for first in range(0, longest, PIECE_POSITIONS):
+        places = torch.arange(first, min(first + PIECE_POSITIONS, longest), device=tokens.device)
+        if isinstance(source, Window):
+            positions = _window(source, tokens)[0][:, None] + places
+        else:
+            entries = places // source.span
+            positions = source.indices[tokens[:, None], entries].long() * source.span + places % source.span
+            if source.counts is not None:
+                positions = positions.where(entries < source.counts[tokens, None], -1)
+        yield positions if source.ends is None else positions.where(positions < source.ends[tokens, None], -1)
+
+
+def _locate(source: Selected | Window, positions: Tensor, tokens: Tensor, all_tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each position's page and offset, and whether it has a row. The first two are always within the cache."""
+    pages, page_size = source.cache.key.shape[:2]
+    valid = (positions >= 0) & (positions < _capacity(source))
+    page = (positions // page_size).where(valid, 0)
+    if (table := source.page_table) is not None:
+        rows = (tokens // (all_tokens // len(table)) if source.requests is None else source.requests[tokens])[:, None]
+        page = table[rows.clamp(0, len(table) - 1), page]
+        valid &= (rows >= 0) & (rows < len(table)) & (page >= 0) & (page < pages)
+    return page.where(valid, 0), positions % page_size, valid
+
+
+def _attend(q: Tensor, key: Tensor, value: Tensor, valid: Tensor, scale: float, softcap: float) -> tuple[Tensor, Tensor]:
+    """The output and lse of one piece. K and V are `[tokens, positions, kv_heads, channels]`."""
+    scores = torch.einsum("tghd,tpgd->tghp", q.unflatten(1, (key.shape[2], -1)), key) * scale
+    if softcap > 0:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.where(valid[:, None, None], -torch.inf)
+    weights = scores.softmax(-1).where(valid[:, None, None], 0.0)
+    out = torch.einsum("tghp,tpgd->tghd", weights, value.where(valid[..., None, None], 0.0))
+    return out.flatten(1, 2), scores.logsumexp(-1).flatten(1)
+
+
+def _merge(outs: Tensor, lses: Tensor, sink: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    empty = lses.isinf()
+    lses = lses.masked_fill(empty, -torch.inf)
+    lse = lses.logsumexp(0)
+    weights = lses.softmax(0) if sink is None else lses.softmax(0) * torch.sigmoid(lse - sink.float())
+    return (outs.float() * weights[..., None]).masked_fill(empty[..., None], 0.0).sum(0), lse
+
+
+@torch.no_grad()
+def merge_attention(
+    outs: Tensor, lses: Tensor, *, sink: Tensor | None = None, out: Tensor | None = None, out_lse: Tensor | None = None
+) -> Tensor:
+    """`cute_topk.merge_attention`, without its checks."""
+    out = outs.new_empty(outs.shape[1:]) if out is None else out
+    step = max(1, PIECE_ELEMENTS // max(1, outs[:, :1].numel()))
+    for first in range(0, len(out), step):
+        tokens = slice(first, first + step)
+        out[tokens], lse = _merge(outs[:, tokens], lses[:, tokens], sink)
+        if out_lse is not None:
+            out_lse[tokens] = lse
+    return out
+
+
+@torch.no_grad()
+def sparse_attention(
+    q: Tensor,
+    *sources: Selected | Window,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    sink: Tensor | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    out_lse: Tensor | None = None,
+) -> Tensor:
+    """`cute_topk.sparse_attention`, without its checks."""
+    count, heads, dim = q.shape
+    scale = dim**-0.5 if scale is None else scale
+    out = q.new_empty(count, heads, value_width(sources[0].cache)) if out is None else out
+    if count == 0:
+        return out
+    every_token = torch.arange(count, device=q.device)
+    per_position = heads + max(source.cache.key.shape[2] for source in sources) * dim
+    piece = min(PIECE_POSITIONS, max(1, *(_longest(source, every_token) for source in sources)))
+    # Matrix products round differently at different batch sizes, so an invariant call takes its tokens one by one.
+    step = 1 if batch_invariant else max(1, PIECE_ELEMENTS // (piece * per_position + heads * dim))
+    for tokens in every_token.split(step):
+        queries = q[tokens].float()
+        total, lse = queries.new_zeros(len(tokens), *out.shape[1:]), queries.new_full((len(tokens), heads), -torch.inf)
+        for source in sources:
+            for positions in _positions(source, tokens):
+                page, offset, valid = _locate(source, positions, tokens, count)
+                part, part_lse = _attend(queries, *read_rows(source.cache, page, offset), valid, scale, softcap)
+                total, lse = _merge(torch.stack([total, part]), torch.stack([lse, part_lse]))
+        out[tokens] = _merge(total[None], lse[None], sink)[0].to(out.dtype)
+        if out_lse is not None:
+            out_lse[tokens] = lse
+    return out

@@ -1,0 +1,63 @@
+"""What a token attends to. These records only hold tensors; the operation that receives them checks them."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from torch import Tensor
+
+from .kernels.formats import PACKED
+
+
+@dataclass(frozen=True, eq=False)
+class KVCache:
+    """A paged cache `[pages, page_size, kv_heads, channels]`.
+
+    `format` is "plain", "deepseek_v32" or "deepseek_v4". A plain cache holds the query's dtype, or int8 or float8_e4m3fn times a
+    float32 scale: one element, or `[kv_heads, channels]`. Without `value`, V is the first `value_dim` channels of the scaled K.
+    """
+
+    key: Tensor
+    value: Tensor | None = None
+    _: KW_ONLY
+    format: str = "plain"
+    value_dim: int | None = None
+    key_scale: Tensor | None = None
+    value_scale: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Selected:
+    """Token t attends to `indices[t, :counts[t]]`, apart from positions at or past `ends[t]`.
+
+    Entry b stands for the positions `[b * span, (b + 1) * span)`. With a `page_table` positions are logical, and token t uses the
+    table's row `requests[t]`; without one they are slots, `page * page_size + offset`.
+    """
+
+    cache: KVCache
+    indices: Tensor
+    _: KW_ONLY
+    counts: Tensor | None = None
+    span: int = 1
+    ends: Tensor | None = None
+    page_table: Tensor | None = None
+    requests: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Token t attends to every position in `[starts[t], ends[t])`. Positions are as in `Selected`."""
+
+    cache: KVCache
+    starts: Tensor
+    ends: Tensor
+    _: KW_ONLY
+    page_table: Tensor | None = None
+    requests: Tensor | None = None
+
+
+def value_width(cache: KVCache) -> int:
+    """The channels of V, and so of attention's output."""
+    if cache.format in PACKED:
+        return PACKED[cache.format].value_dim
+    if cache.value is not None:
+        return cache.value.shape[-1]
+    return cache.key.shape[-1] if cache.value_dim is None else cache.value_dim
