@@ -74,3 +74,13 @@ def copy_bulk(target: Int32, source: Int64, size: Any, barrier: Int32, when: Any
 def prefetch_bulk(source: Int64, size: Any, when: Any = None) -> None:
     """Start a multiple of 16 aligned bytes on their way to the L2 cache."""
     statement("cp.async.bulk.prefetch.L2.global [$0], $1;", source, size, when=when)
+
+
+def cluster_number() -> Int32:
+    """Along x."""
+    return compute("mov.u32 $0, %clusterid.x;")
+
+
+def expect_copies(barrier: Int32) -> None:
+    """Make a barrier's phase wait for the `copy_async`s that this thread has started. It does not count as an arrival."""
+    statement("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)

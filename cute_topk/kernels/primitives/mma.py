@@ -119,3 +119,8 @@ def pin(values: Sequence[Any]) -> list[Any]:
 def publish_to_async_units() -> None:
     """Make this thread's writes to shared memory visible to wgmma and bulk copies, ahead of a barrier."""
     statement("fence.proxy.async.shared::cta;")
+
+
+def larger_magnitudes(kind: str, a: Int32, b: Int32) -> Int32:
+    """Of two pairs, half by half; the signs mean nothing. Needs sm_86 or later."""
+    return compute(f"max.xorsign.abs.{kind}x2 $0, $1, $2;", a, b)

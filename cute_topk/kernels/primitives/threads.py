@@ -89,3 +89,8 @@ def arrive_named(barrier: Any, threads: int) -> None:
 def set_registers(count: int, at_launch: int) -> None:
     """Give back or claim registers, so that each thread of the warpgroup has this many. Needs sm_90a."""
     (cute.arch.setmaxregister_increase if count > at_launch else cute.arch.setmaxregister_decrease)(count)
+
+
+def any_at_named(barrier: Any, threads: int, condition: Boolean) -> Boolean:
+    """`sync_named` that also tells whether any of those threads' condition holds."""
+    return statement(f"bar.red.or.pred $0, $1, {threads}, $2;", barrier, Boolean(condition), results=[Boolean])[0]

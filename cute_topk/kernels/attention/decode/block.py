@@ -1,0 +1,98 @@
+"""What the roles of a block share: which work is the block's, where things are in shared memory, and how they hand tiles on."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cutlass import Float32, Int32, Int64, cute
+
+from ...primitives.arithmetic import divide, shift_right, smaller, top_bit, widen
+from ...primitives.cluster import cluster_number
+from ...primitives.memory import load_words, shared_base
+from ...primitives.threads import from_partner, lane
+from ..arguments import Arguments, Heads
+from .layout import GRID_Y_BITS, SLOTS, TILE, DecodeConfig
+
+QUERY_READY, GATHERERS, SCORERS, STAGERS, SHARES_READY = range(1, 6)  # named barriers
+NO_MORE_TILES = -1  # in place of a stage's masks
+RESCALE, FINISH = 1, 2  # the bits of a notice to the value warps
+LOG2_E = 1.4426950408889634
+LOWEST = -1e38  # a finite start for the running maximum, so that a token with no rows makes no NaN
+
+
+class Task(NamedTuple):
+    """A cluster's work: one token, and some of the query heads of one KV head."""
+
+    token: Int32
+    kv_head: Int32
+    first_head: Int32
+    heads: Int32  # the block's other heads repeat the last of these, and are not written
+
+
+class Turn(NamedTuple):
+    """Where the block's n-th tile is in a ring of buffers."""
+
+    buffer: Int32
+    parity: Int32  # of the barrier phase that ends when the buffer has been filled for this tile
+
+
+def find_task(config: DecodeConfig, arguments: Arguments) -> Task:
+    """Undoes `DecodeConfig.grid`. Clusters past the last token repeat it."""
+    folded_bits = top_bit((arguments.tokens - 1) >> GRID_Y_BITS) + 1
+    token = cute.arch.block_idx()[1] << folded_bits | cluster_number() & (Int32(1) << folded_bits) - 1
+    number, group = cluster_number() >> folded_bits, divide(arguments.heads, arguments.first.kv_heads)
+    blocks_per_group = divide(group + (config.heads - 1), config.heads)
+    kv_head = divide(number, blocks_per_group)
+    skipped = (number - kv_head * blocks_per_group) * config.heads
+    return Task(smaller(token, arguments.tokens - 1), kv_head, kv_head * group + skipped, smaller(group - skipped, config.heads))
+
+
+def head_address(tensor: Heads, task: Task, head: Any) -> Int64:
+    """`head` counts from the block's first."""
+    return tensor.address + widen(task.token) * tensor.token_stride + widen(task.first_head + head) * tensor.head_stride
+
+
+def shared(offset: Any) -> Int32:
+    return shared_base() + offset
+
+
+def warp_in_group() -> Int32:
+    """0 to 3, known by the compiler to be the same in every lane."""
+    return cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5 & 3)
+
+
+def stage_of(config: DecodeConfig, tile: Int32) -> Turn:
+    laps = divide(tile, config.stages)
+    return Turn(tile - laps * config.stages, laps & 1)
+
+
+def slot_of(tile: Int32) -> Turn:
+    return Turn(tile & (SLOTS - 1), shift_right(tile, SLOTS.bit_length() - 1) & 1)
+
+
+def row_at(config: DecodeConfig, stage: Turn, row: Any) -> Int32:
+    return shared(config.offsets.rows + (stage.buffer * TILE + row) * config.row.stride)
+
+
+def weights_at(config: DecodeConfig, slot: Turn) -> Int32:
+    return shared(config.offsets.weights + slot.buffer * (len(config.row.values) * config.weight_bytes))
+
+
+def ratios_at(config: DecodeConfig, slot: Turn, group: Any, pair: Any) -> Int32:
+    """Rows 2 pair and 2 pair + 1 of every eight lie together, as one thread of a product wants them."""
+    return shared(config.offsets.ratios + (slot.buffer * config.row.scale_count + group) * (TILE * 2) + pair * 32)
+
+
+def factors_at(config: DecodeConfig, slot: Turn) -> Int32:
+    return shared(config.offsets.factors + slot.buffer * (config.heads * 4))
+
+
+def own_heads(config: DecodeConfig, table: Int32) -> list[Float32]:
+    """A table's entries for the heads that this thread holds in an accumulator: two of every eight."""
+    return [value for octet in range(config.octets) for value in load_words(table + (lane() & 3) * 8 + octet * 32, 2, Float32)]
+
+
+def across_lanes(value: Any, combine: Callable[[Any, Any], Any], distances: range) -> Any:
+    """Reduce over the lanes whose numbers differ only in these bits."""
+    for bit in distances:
+        value = combine(value, from_partner(value, 1 << bit))
+    return value

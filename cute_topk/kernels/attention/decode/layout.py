@@ -1,0 +1,156 @@
+"""One decode kernel's configuration, and the shared memory that follows from it. Imports no compiler."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import ClassVar, NamedTuple
+
+from ..arguments import Shape, Storage
+from ..plans import AttentionConfig
+from .formats import FORMATS
+from .formats.row import Row, Span
+from .tuning import Schedule
+
+TILE = 64  # rows: the M of one wgmma, or of one mma.sync in each of four warps
+WARPGROUP, VALUE_WARPS = 128, 8
+SLOTS = 2  # tiles whose weights exist at once: one being written, one being used
+GRID_Y_BITS = 15  # grid_y must stay below 65536
+
+
+class Offsets(NamedTuple):
+    """The parts of shared memory, in order. The tables with an entry per head hold float32."""
+
+    weights: int  # [slot][8 rows][head][8], once for each type among the values
+    ratios: int  # [slot][scale group][row] in f16: a group's scale over its row's power of two
+    rows: int  # [stage][row]
+    query: int  # [8 channels][head][8]; once the scorers are done with it, the merge's `inbox` and `statistics`
+    key_scales: int  # [channel]
+    units: int  # [head]: what turns a dot product into a base-2 logit
+    tops: int  # [head]: the logit whose weight is 1
+    sinks: int  # [head]
+    by_warp: int  # [head][scoring warp], for reductions
+    factors: int  # [slot][head]: what the sums so far must be multiplied by
+    masks: int  # [stage][warp]: which of 16 rows are present
+    notices: int  # [slot]: what the scorers tell the value warps
+    landed: int  # the barriers: [stage] gatherers to scorers
+    weighed: int  # [slot] scorers to value warps
+    merged: int  # [2] from the cluster: statistics, and partial results
+    stage_free: int  # [stage] value warps to gatherers
+    slot_free: int  # [slot] value warps to scorers
+    end: int
+
+
+@dataclass(frozen=True)
+class DecodeConfig(AttentionConfig):
+    program: ClassVar[str] = "cute_topk.kernels.attention.decode.kernel:decode_attention"
+
+    kind: str  # of the query and the output: f16 | bf16
+    storage: Storage  # its kv_heads is always 1: the kernel is told the number at run time
+    dim: int
+    value_dim: int
+    sources: int
+    heads: int  # per block: 8, 16, 32 or 64
+    stages: int
+    lane_copies: bool  # rows come 16 bytes per lane, not in one bulk copy each
+    schedule: Schedule
+
+    @property
+    def threads(self) -> int:
+        return 4 * WARPGROUP
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.offsets.end
+
+    @property
+    def clustered(self) -> bool:
+        return True
+
+    @property
+    def early_launch(self) -> bool:
+        return True
+
+    def blocks_per_token(self, shape: Shape) -> int:
+        """Not counting the cluster."""
+        kv_heads = shape.sources[0].kv_heads
+        return kv_heads * -(-shape.heads // kv_heads // self.heads)
+
+    def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
+        """Tokens lie along y, so blocks that read the same rows run together. If they are too many, their low bits go to x."""
+        folded_bits = ((tokens - 1) >> GRID_Y_BITS).bit_length()
+        return cluster * self.blocks_per_token(shape) << folded_bits, ((tokens - 1) >> folded_bits) + 1
+
+    @cached_property
+    def row(self) -> Row:
+        return FORMATS[self.storage.format](self.storage, self.dim, self.value_dim)
+
+    @property
+    def octets(self) -> int:
+        """Groups of 8 heads: the N of one mma.sync."""
+        return self.heads // 8
+
+    def needs_remainder(self, span: Span) -> bool:
+        """Whether a float16 query meets these keys as two bfloat16 terms, the second holding the bits that the first lacks."""
+        return self.kind == "f16" and span.kind == "bf16"
+
+    @property
+    def query_channels(self) -> int:
+        """Remainders follow the query itself."""
+        return self.dim + sum(len(span.channels) for span in self.row.keys if self.needs_remainder(span))
+
+    @property
+    def query_pitch(self) -> int:
+        """Bytes between groups of 8 channels. The padding keeps the stores of one head's channels in different banks."""
+        return self.heads * 16 + 16
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of one tile, in one type."""
+        return TILE * self.heads * 2
+
+    @property
+    def largest_cluster(self) -> int:
+        """Many heads per block are for many tokens, which leave no SMs for large clusters."""
+        return min(16, 512 // self.heads)
+
+    @property
+    def parcel_octets(self) -> int:
+        """A partial result travels in parcels of 16 channels and this many octets of heads: up to 16 bytes from each lane of a warp."""
+        return min(self.octets, 2)
+
+    @property
+    def parcel_bytes(self) -> int:
+        return self.parcel_octets * 8 * 16 * 2
+
+    @property
+    def parcels(self) -> int:
+        return self.value_dim // 16 * self.octets // self.parcel_octets
+
+    @property
+    def inbox_bytes(self) -> int:
+        """Every block of a cluster sends the same number of parcels to each, rounded up."""
+        return (self.parcels + self.largest_cluster - 1) * self.parcel_bytes
+
+    @cached_property
+    def offsets(self) -> Offsets:
+        row, per_head = self.row, self.heads * 4
+        sizes = {
+            "weights": SLOTS * len(row.values) * self.weight_bytes,
+            "ratios": SLOTS * row.scale_count * TILE * 2,
+            "rows": self.stages * TILE * row.stride,
+            "query": max(self.query_channels // 8 * self.query_pitch, self.inbox_bytes + self.largest_cluster * per_head * 2),
+            "key_scales": self.dim * 4 * row.has_channel_scales,
+            "units": per_head,
+            "tops": per_head,
+            "sinks": per_head,
+            "by_warp": 4 * per_head,
+            "factors": SLOTS * per_head,
+            "masks": self.stages * 16,
+            "notices": SLOTS * 4,
+            "landed": self.stages * 8,
+            "weighed": SLOTS * 8,
+            "merged": 2 * 8,
+            "stage_free": self.stages * 8,
+            "slot_free": SLOTS * 8,
+        }
+        return Offsets(**dict(zip([*sizes, "end"], accumulate(sizes.values(), initial=0), strict=True)))

@@ -1,0 +1,170 @@
+"""Joins the results of a cluster's blocks, and writes them. A cluster of one takes the same path and sends nothing.
+
+Each block has a weighted mean of its own rows. The scorers exchange each head's top and total, and work out every block's share of
+the whole. Meanwhile the value warps cut the means into parcels, in the output's type, and push each to the block that will write it.
+A block waits for all that is sent to it, so none ends while it is still being written to.
+"""
+
+import math
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, cute
+
+from ...primitives.arithmetic import clamp, divide, exp2, fmax, log2, pick, reciprocal, smaller, widen
+from ...primitives.cluster import await_barrier, await_cluster, cluster_rank, cluster_size, expect_bytes, in_block, send
+from ...primitives.memory import load, load_if, load_words, store
+from ...primitives.mma import pack, pin, unpack
+from ...primitives.threads import arrive_named, lane, sync_named, thread
+from ..arguments import Arguments
+from .block import LOWEST, SHARES_READY, Task, across_lanes, head_address, shared
+from .layout import VALUE_WARPS, WARPGROUP, DecodeConfig
+
+
+class Column(NamedTuple):
+    """A thread's part of 16 channels of the block's mean."""
+
+    number: Int32
+    pair: Int32  # the thread has channels 2 pair and 2 pair + 1
+    values: list[Float32]  # numbered as the sums of a product, whose two rows are these channels
+    wanted: Boolean  # otherwise another warp has the same
+
+
+class Deal(NamedTuple):
+    """Block r writes the parcels from r * count on."""
+
+    count: Int32
+    inverse: Int32  # 2^16 / count, rounded up
+
+
+def _statistics_at(config: DecodeConfig, rank: Int32, head: Int32) -> Int32:
+    """A block's top and total for a head. The top is then replaced by the block's share."""
+    return shared(config.offsets.query + config.inbox_bytes + (rank * config.heads + head) * 8)
+
+
+def exchange_statistics(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
+    """By the scorers. The neighbouring threads of one head divide the cluster's blocks among them."""
+    offsets, rank, size = config.offsets, cluster_rank(), cluster_size()
+    lanes, barrier = WARPGROUP // config.heads, shared(offsets.merged)
+    head = divide(thread() & WARPGROUP - 1, lanes)
+    peers = [first + (lane() & lanes - 1) for first in range(0, config.largest_cluster, lanes)]
+    top, sink = (load(shared(table + head * 4), Float32) for table in (offsets.tops, offsets.sinks))
+    total = reduce(add, load_words(shared(offsets.by_warp + head * 16), 4, Float32))
+
+    expect_bytes(barrier, (size - 1) * (config.heads * 8), when=thread() == WARPGROUP)
+    await_cluster()
+    for peer in peers:
+        target = smaller(peer, size - 1)
+        send(
+            in_block(_statistics_at(config, rank, head), target), in_block(barrier, target), top, total, when=(peer < size) & (peer != rank)
+        )
+    await_barrier(barrier, 0, "cluster")
+
+    def read(peer: Int32, offset: int, own: Float32, nothing: float) -> Float32:
+        return load_if(
+            (peer < size) & (peer != rank), _statistics_at(config, peer, head) + offset, pick(peer == rank, own, nothing), Float32
+        )
+
+    tops, totals = [read(peer, 0, top, LOWEST) for peer in peers], [read(peer, 4, total, 0.0) for peer in peers]
+    same_head = range(lanes.bit_length() - 1)
+    highest = across_lanes(reduce(fmax, tops), fmax, same_head)
+    masses = [total * exp2(top - highest) for top, total in zip(tops, totals, strict=True)]
+    mass = across_lanes(reduce(add, masses), add, same_head)
+    inverse = pick(mass == 0.0, 0.0, reciprocal(mass + exp2(sink - highest)))
+    for peer, part in zip(peers, masses, strict=True):
+        store(_statistics_at(config, peer, head), part * inverse, when=peer < size)
+    arrive_named(SHARES_READY, 3 * WARPGROUP)
+
+    writes_lse = (arguments.lse.address != 0) & (rank == 0) & (peers[0] == 0) & (head < task.heads)
+    store(head_address(arguments.lse, task, head), (highest + log2(mass)) * math.log(2), when=writes_lse)
+
+
+def deal_parcels(config: DecodeConfig) -> Deal:
+    """Two divisions, best done while the first rows travel."""
+    count = divide(cluster_size() + (config.parcels - 1), cluster_size())
+    return Deal(*pin([count, divide(count + 0xFFFF, count)]))
+
+
+@cute.jit
+def merge(config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, columns: list[Column]) -> None:
+    """By the value warps."""
+    barrier, owned = shared(config.offsets.merged + 8), clamp(config.parcels - cluster_rank() * deal.count, 0, deal.count)
+    expect_bytes(barrier, owned * (cluster_size() - 1) * config.parcel_bytes, when=thread() == 2 * WARPGROUP)
+    await_cluster()
+    _send_parcels(config, deal, columns, barrier)
+    sync_named(SHARES_READY, 3 * WARPGROUP)
+    await_barrier(barrier, 0, "cluster")
+
+    # A warp takes four neighbouring parcels, so that it writes whole lines. With few heads, four warps share them.
+    warp = thread() >> 5 & VALUE_WARPS - 1
+    sharing = 4 if cutlass.const_expr(config.heads <= 16) else 1
+    for first in cutlass.range(divide(warp, sharing) * 4, owned, 4 * VALUE_WARPS // sharing, unroll=1):
+        parcel = first + (lane() >> 3)
+        _write_parcels(config, arguments, task, deal, smaller(parcel, owned - 1), _quads(warp, sharing), parcel < owned)
+
+
+def _quads(warp: Int32, sharing: int) -> list[Int32]:
+    return [(warp & sharing - 1) + first for first in range(0, 4, sharing)]
+
+
+def _item_at(config: DecodeConfig, deal: Deal, sender: Int32, parcel: Int32, quad: Int32, pair: Int32) -> Int32:
+    """What one thread sent: a pair of channels for heads 2 quad and 2 quad + 1 of each octet. The xor avoids bank conflicts."""
+    item = quad * 8 + (pair ^ quad * 2)
+    return shared(config.offsets.query + (sender * deal.count + parcel) * config.parcel_bytes + item * (config.parcel_bytes // 32))
+
+
+def _send_parcels(config: DecodeConfig, deal: Deal, columns: list[Column], barrier: Int32) -> None:
+    rank = cluster_rank()
+    for column in columns:
+        words = [pack(config.kind, column.values[i], column.values[i + 2]) for i in range(len(column.values)) if i % 4 < 2]
+        for layer, first in enumerate(range(0, len(words), 2 * config.parcel_octets)):
+            parcel, item = layer * (config.value_dim // 16) + column.number, words[first : first + 2 * config.parcel_octets]
+            owner = parcel * deal.inverse >> 16
+            target = _item_at(config, deal, rank, parcel - owner * deal.count, lane() & 3, column.pair)
+            store(target, *item, when=column.wanted & (owner == rank))
+            send(in_block(target, owner), in_block(barrier, owner), *item, when=column.wanted & (owner != rank))
+
+
+@cute.jit
+def _write_parcels(
+    config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, parcel: Int32, quads: list[Int32], wanted: Boolean
+) -> None:
+    """`parcel` counts from the block's first. Blocks are added in order, so the result does not depend on timing."""
+    number = cluster_rank() * deal.count + parcel
+    layer = divide(number, config.value_dim // 16)
+    first_head, channel = layer * (8 * config.parcel_octets), (number & config.value_dim // 16 - 1) * 16 + (lane() & 7) * 2
+    sums = [Float32(0.0)] * (len(quads) * 4 * config.parcel_octets)
+    for sender in cutlass.range(cluster_size(), unroll=4 // len(quads)):
+        sums = _add_sender(config, deal, sender, parcel, first_head, quads, sums)
+    _store_output(config, arguments, task, first_head, channel, quads, sums, wanted)
+
+
+def _add_sender(
+    config: DecodeConfig, deal: Deal, sender: Int32, parcel: Int32, first_head: Int32, quads: list[Int32], sums: list[Float32]
+) -> list[Float32]:
+    terms = []
+    for quad in quads:
+        words = load_words(_item_at(config, deal, sender, parcel, quad, lane() & 7), 2 * config.parcel_octets)
+        for octet in range(config.parcel_octets):
+            shares = load_words(_statistics_at(config, sender, first_head + octet * 8 + quad * 2), 4, Float32)[::2]
+            terms += [value * shares[i] for i in (0, 1) for value in unpack(config.kind, words[2 * octet + i])]
+    return [before + term for before, term in zip(sums, terms, strict=True)]
+
+
+def _store_output(
+    config: DecodeConfig,
+    arguments: Arguments,
+    task: Task,
+    first_head: Int32,
+    channel: Int32,
+    quads: list[Int32],
+    sums: list[Float32],
+    wanted: Boolean,
+) -> None:
+    first = head_address(arguments.out, task, first_head) + widen(channel * 2)
+    heads = [quad * 2 + octet * 8 + i for quad in quads for octet in range(config.parcel_octets) for i in (0, 1)]
+    for number, head in enumerate(heads):
+        pair = pack(config.kind, *sums[2 * number : 2 * number + 2])
+        store(first + widen(head) * arguments.out.head_stride, pair, when=wanted & (first_head + head < task.heads))

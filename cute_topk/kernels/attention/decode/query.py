@@ -1,0 +1,113 @@
+"""Puts the block's query heads in shared memory as the tensor cores want them. The value warps do it while the first rows travel.
+
+Narrow keys are widened to f16, so beside them each head is multiplied by the power of two that brings its largest element just
+under 2^15. That loses nothing of a bfloat16 query but elements 2^-32 of the largest. The inverse goes into the head's `unit`.
+"""
+
+from functools import partial, reduce
+from typing import NamedTuple
+
+from cutlass import Boolean, Float32, Int32
+
+from ...primitives.arithmetic import fmax, larger, reciprocal, smaller, widen
+from ...primitives.asm import as_bits, as_float
+from ...primitives.memory import load_if, load_words, store
+from ...primitives.mma import larger_magnitudes, pack, publish_to_async_units, unpack
+from ...primitives.threads import across_warp, arrive_named, lane, sync_named, thread
+from ..arguments import Arguments, Scales
+from .block import LOG2_E, LOWEST, QUERY_READY, STAGERS, Task, across_lanes, head_address, shared
+from .formats.row import Span
+from .layout import WARPGROUP, DecodeConfig
+
+MAGNITUDE = 0x7FFFFFFF
+LEAST_EXPONENT = 32  # biased; keeps the factor and its inverse normal numbers when a head is all zeros
+
+
+class Chunk(NamedTuple):
+    """Eight channels of one head."""
+
+    span: Span
+    number: Int32
+    wanted: Boolean  # otherwise it repeats the span's last chunk
+    words: list[Int32]
+
+
+def stage_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
+    """Each of the eight warps takes an eighth of the heads, with at least eight lanes to a head so that it reads whole lines."""
+    offsets, lanes = config.offsets, max(8, 32 // config.octets)
+    first = (thread() >> 5 & 7) * config.octets + (lane() >> lanes.bit_length() - 1)
+    heads = [first + skip for skip in range(0, config.octets, 32 // lanes)]
+    loaded = [_load_head(config, arguments, task, smaller(head, task.heads - 1), lanes) for head in heads]
+    own = thread() & 2 * WARPGROUP - 1
+    sink = load_if((arguments.sink != 0) & (own < task.heads), arguments.sink + widen(task.first_head + own) * 4, float("-inf"), Float32)
+
+    scale = arguments.scale * LOG2_E
+    if config.row.has_channel_scales:
+        scale *= _stage_key_scales(config, arguments.first.key_scale, task.kv_head)
+    for head, chunks in zip(heads, loaded, strict=True):
+        factor, inverse = _fit_to_f16(config, chunks, lanes) if config.row.keys[0].narrow else (None, 1.0)
+        for chunk in chunks:
+            _store_chunk(config, head, chunk, factor)
+        store(shared(offsets.units + head * 4), scale * inverse, when=lane() & lanes - 1 == 0)
+    store(shared(offsets.tops + own * 4), LOWEST, when=own < config.heads)
+    store(shared(offsets.sinks + own * 4), sink * LOG2_E, when=own < config.heads)
+    if config.schedule.score_batch:
+        publish_to_async_units()
+    arrive_named(QUERY_READY, 3 * WARPGROUP)
+
+
+def load_channel_scale(scales: Scales, kv_head: Int32, channel: Int32) -> Float32:
+    address = scales.address + widen(kv_head * scales.head_stride + channel * scales.channel_stride)
+    return load_if(scales.address != 0, address, 1.0, Float32)
+
+
+def _load_head(config: DecodeConfig, arguments: Arguments, task: Task, head: Int32, lanes: int) -> list[Chunk]:
+    address, chunks = head_address(arguments.query, task, head), []
+    for span in config.row.keys:
+        end = span.channels.stop // 8
+        for start in range(span.channels.start // 8, end, lanes):
+            number, wanted = start + (lane() & lanes - 1), Boolean(True)
+            if start + lanes > end:
+                number, wanted = smaller(number, end - 1), number < end
+            chunks.append(Chunk(span, number, wanted, load_words(address + widen(number * 16), 4)))
+    return chunks
+
+
+def _stage_key_scales(config: DecodeConfig, scales: Scales, kv_head: Int32) -> Float32:
+    """Stores them divided by the largest, which it returns. A single scale thus becomes ones, and rounds no query."""
+    values = [load_channel_scale(scales, kv_head, start + lane()) for start in range(0, config.dim, 32)]
+    largest = as_float(across_warp(reduce(larger, [as_bits(value) & MAGNITUDE for value in values], Int32(1 << 23)), "max.s32"))
+    for number, value in enumerate(values):
+        target = shared(config.offsets.key_scales + (number * 32 + lane()) * 4)
+        store(target, value * reciprocal(largest), when=thread() >> 5 & 7 == 0)
+    sync_named(STAGERS, 2 * WARPGROUP)
+    return largest
+
+
+def _fit_to_f16(config: DecodeConfig, chunks: list[Chunk], lanes: int) -> tuple[Float32, Float32]:
+    """The head's power of two, and its inverse."""
+    pair = reduce(partial(larger_magnitudes, config.kind), [word for chunk in chunks for word in chunk.words])
+    largest = across_lanes(fmax(*unpack(config.kind, pair & 0x7FFF7FFF)), fmax, range(lanes.bit_length() - 1))
+    exponent = larger(as_bits(largest) >> 23 & 0xFF, LEAST_EXPONENT)
+    return as_float(2 * 127 + 14 - exponent << 23), as_float(exponent - 14 << 23)
+
+
+def _store_chunk(config: DecodeConfig, head: Int32, chunk: Chunk, factor: Float32 | None) -> None:
+    span, pitch, words = chunk.span, config.query_pitch, chunk.words
+    first = shared(config.offsets.query + head * 16)
+    if factor is not None:
+        values = [value * factor for word in words for value in unpack(config.kind, word)]
+        if config.row.has_channel_scales:
+            scales = [load_words(shared(config.offsets.key_scales + chunk.number * 32 + skip), 4, Float32) for skip in (0, 16)]
+            values = [value * scale for value, scale in zip(values, scales[0] + scales[1], strict=True)]
+        words = [pack(span.kind, *values[i : i + 2]) for i in range(0, 8, 2)]
+    if span.narrow:
+        # A thread gets four neighbouring key bytes and offers them as channels 2t, 2t + 1, 2t + 8 and 2t + 9: the query follows suit.
+        for half in (0, 1):
+            store(first + ((chunk.number & -2) + half) * pitch + (chunk.number & 1) * 8, *words[half::2], when=chunk.wanted)
+        return
+    store(first + chunk.number * pitch, *words, when=chunk.wanted)
+    if config.needs_remainder(span):
+        rounded = [value for word in words for value in unpack(span.kind, word)]
+        rest = [pack(span.kind, values[i] - rounded[i], values[i + 1] - rounded[i + 1]) for i in range(0, 8, 2)]
+        store(first + (chunk.number + (config.dim - span.channels.start) // 8) * pitch, *rest, when=chunk.wanted)

@@ -1,0 +1,215 @@
+"""The second warpgroup: turns each tile's keys into weights for the value warps, and keeps their totals.
+
+Logits are in base 2. A head's `top` is not its running maximum, only near enough that no weight overflows f16, so after the first
+tile it seldom moves and a tile costs one vote instead of a reduction per head.
+
+A row's power of two is added to its logit. The weight then carries the size of the row's values, and what remains of their scales
+fits f16. The totals divide the power out again.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, const_expr, cute
+
+from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, tanh
+from ...primitives.cluster import arrive, arrive_in_cluster, await_barrier
+from ...primitives.memory import load, load_if, load_words, store, store_narrow
+from ...primitives.mma import pack, publish_to_async_units, store_matrices
+from ...primitives.threads import any_at_named, lane, sync_named, sync_warp, thread
+from ..arguments import Arguments
+from .block import (
+    FINISH,
+    LOG2_E,
+    NO_MORE_TILES,
+    QUERY_READY,
+    RESCALE,
+    SCORERS,
+    Task,
+    Turn,
+    across_lanes,
+    factors_at,
+    own_heads,
+    ratios_at,
+    shared,
+    slot_of,
+    stage_of,
+    warp_in_group,
+    weights_at,
+)
+from .dots import RowScales, dot_products, load_row_scales
+from .layout import WARPGROUP, DecodeConfig
+from .merge import exchange_statistics
+from .products import Fragments, Operand, load_fragments
+
+HEADROOM = 6.0  # a new maximum gets the weight 2^6, which leaves f16 20 octaves of normal numbers below it
+LIMIT = 14.0  # no weight passes 2^14, so its product with a ratio below 2 fits f16
+
+
+@cute.jit
+def score(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
+    totals = cute.make_rmem_tensor(2 * config.octets, Float32)  # of the thread's rows, for each of its heads
+    totals.fill(0.0)
+    sync_named(QUERY_READY, 3 * WARPGROUP)
+    query: Any = Operand(shared(config.offsets.query), config.query_pitch, config.heads)
+    if const_expr(not config.schedule.score_batch):
+        query = load_fragments(query, config.query_channels)
+        arrive_in_cluster("release")
+
+    tile = Int32(0)
+    mask = _await_tile(config, tile)
+    while mask != NO_MORE_TILES:
+        _score_tile(config, arguments.softcap, query, tile, mask, totals)
+        tile += 1
+        mask = _await_tile(config, tile)
+
+    if const_expr(config.schedule.score_batch):
+        arrive_in_cluster()
+    _finish(config, slot_of(tile), totals)
+    exchange_statistics(config, arguments, task)
+
+
+def _await_tile(config: DecodeConfig, tile: Int32) -> Int32:
+    """The mask of this warp's rows."""
+    stage = stage_of(config, tile)
+    await_barrier(shared(config.offsets.landed + stage.buffer * 8), stage.parity)
+    return load(shared(config.offsets.masks + stage.buffer * 16 + warp_in_group() * 4))
+
+
+def _score_tile(config: DecodeConfig, softcap: Float32, query: Operand | Fragments, tile: Int32, mask: Int32, totals: Any) -> None:
+    stage, slot = stage_of(config, tile), slot_of(tile)
+    scales = [load_row_scales(config, stage, half) for half in (0, 1) if config.row.scale_group]
+    ratios = _own_ratios(scales)
+    dots = dot_products(config, stage, query, scales)
+    dots, units = _cap(dots, own_heads(config, shared(config.offsets.units)), softcap)
+    present = [mask >> (lane() >> 2) & 1 << 8 * half != 0 for half in (0, 1)]
+    biases = [pick(present[half], scales[half].exponent if scales else 0.0, float("-inf")) for half in (0, 1)]
+    logits = [dot * units[_head(number)] + biases[number >> 1 & 1] for number, dot in enumerate(dots)]
+
+    _claim_slot(config, slot)
+    exponents, moved = _subtract_tops(config, slot, logits, totals)
+    _write_weights(config, slot, [exp2(exponent) for exponent in exponents], scales, totals)
+    _write_ratios(config, slot, ratios)
+    _hand_over(config, slot, pick(moved & (tile > 0), RESCALE, 0))
+
+
+def _head(number: int) -> int:
+    """Which of the thread's heads a sum belongs to."""
+    return number // 4 * 2 + number % 2
+
+
+@cute.jit
+def _cap(dots: list[Float32], units: list[Float32], softcap: Float32) -> tuple[list[Float32], list[Float32]]:
+    """With a softcap, new factors whose products are the capped logits."""
+    if softcap > 0.0:
+        dots, units = _squash(dots, units, softcap * LOG2_E)
+    return dots, units
+
+
+def _squash(dots: list[Float32], units: list[Float32], cap: Float32) -> tuple[list[Float32], list[Float32]]:
+    return [tanh(dot * (units[_head(number)] * reciprocal(cap))) for number, dot in enumerate(dots)], [cap] * len(units)
+
+
+def _claim_slot(config: DecodeConfig, slot: Turn) -> None:
+    await_barrier(shared(config.offsets.slot_free + slot.buffer * 8), slot.parity ^ 1)
+
+
+def _hand_over(config: DecodeConfig, slot: Turn, notice: Any) -> None:
+    store(shared(config.offsets.notices + slot.buffer * 4), notice, when=thread() == WARPGROUP)
+    if config.schedule.value_batch:
+        publish_to_async_units()
+    sync_warp()
+    arrive(shared(config.offsets.weighed + slot.buffer * 8), when=lane() == 0)
+
+
+@cute.jit
+def _subtract_tops(config: DecodeConfig, slot: Turn, logits: list[Float32], totals: Any) -> tuple[list[Float32], Boolean]:
+    """The weights' logarithms, and whether the tops had to be raised for them."""
+    tops = own_heads(config, shared(config.offsets.tops))
+    maxima = _row_maxima(logits)
+    moved = any_at_named(SCORERS, WARPGROUP, _largest_excess(maxima, tops) > LIMIT)
+    if moved:
+        tops = _raise_tops(config, slot, logits, totals)
+    return _differences(logits, tops), moved
+
+
+def _row_maxima(logits: list[Float32]) -> list[Float32]:
+    return [fmax(logits[number], logits[number + 2]) for number in range(len(logits)) if number % 4 < 2]
+
+
+def _largest_excess(maxima: list[Float32], tops: list[Float32]) -> Float32:
+    values = [maximum - top for maximum, top in zip(maxima, tops, strict=True)]
+    while len(values) > 1:
+        values = [fmax(*values[number : number + 2]) for number in range(0, len(values), 2)]
+    return values[0]
+
+
+def _differences(logits: list[Float32], tops: list[Float32]) -> list[Float32]:
+    return [logit - tops[_head(number)] for number, logit in enumerate(logits)]
+
+
+def _reduce_rows(config: DecodeConfig, values: Sequence[Float32], combine: Callable[[Any, Any], Any]) -> tuple[Int32, Float32]:
+    """Combines each head's values over the warpgroup. Returns a head and its result; the first threads get one head each."""
+    table = shared(config.offsets.by_warp)
+    for number, value in enumerate([across_lanes(value, combine, range(2, 5)) for value in values]):
+        head = number // 2 * 8 + number % 2 + lane() * 2
+        store(table + head * 16 + warp_in_group() * 4, value, when=lane() < 4)
+    sync_named(SCORERS, WARPGROUP)
+    head = thread() & config.heads - 1
+    return head, reduce(combine, load_words(table + head * 16, 4, Float32))
+
+
+def _raise_tops(config: DecodeConfig, slot: Turn, logits: list[Float32], totals: Any) -> list[Float32]:
+    """Also scales the totals down to match, and leaves the factors for the value warps to do the same."""
+    tops, factors, leads = shared(config.offsets.tops), factors_at(config, slot), thread() < WARPGROUP + config.heads
+    head, maximum = _reduce_rows(config, _row_maxima(logits), fmax)
+    old = load_if(leads, tops + head * 4, 0.0, Float32)
+    new = fmax(old, maximum - HEADROOM)
+    store(tops + head * 4, new, when=leads)
+    store(factors + head * 4, exp2(old - new), when=leads)
+    sync_named(SCORERS, WARPGROUP)
+    for number, factor in enumerate(own_heads(config, factors)):
+        totals[number] *= factor
+    return own_heads(config, tops)
+
+
+def _write_weights(config: DecodeConfig, slot: Turn, weights: list[Float32], scales: Sequence[RowScales], totals: Any) -> None:
+    """Once for each type among the values. 16-bit values have no scale, so their weights go without the rows' powers."""
+    bare = [weight * scales[number >> 1 & 1].inverse for number, weight in enumerate(weights)] if scales else weights
+    for number, weight in enumerate(bare):
+        totals[_head(number)] += weight
+    matrix = lane() >> 3
+    target = weights_at(config, slot) + (2 * warp_in_group() + (matrix & 1)) * (config.heads * 16) + (lane() >> 4) * 128 + (lane() & 7) * 16
+    for copy, span in enumerate(config.row.values):
+        chosen = weights if span.narrow else bare
+        pairs = [pack(span.kind, *chosen[number : number + 2]) for number in range(0, len(chosen), 2)]
+        for first in range(0, len(pairs), 4):
+            store_matrices(target + copy * config.weight_bytes + first * 64, *pairs[first : first + 4], transposed=True)
+
+
+def _own_ratios(scales: Sequence[RowScales]) -> list[Int32]:
+    """Four lanes hold the same two rows, and each takes every fourth group: the two rows' ratios for those, as f16 pairs."""
+
+    def own(groups: list[Float32]) -> Float32:
+        return reduce(lambda chosen, number: pick(lane() & 3 == number, groups[number], chosen), range(1, len(groups)), groups[0])
+
+    count = len(scales[0].groups) if scales else 0
+    return [pack("f16", *(own(row.groups[first : first + 4]) * row.inverse for row in scales)) for first in range(0, count, 4)]
+
+
+def _write_ratios(config: DecodeConfig, slot: Turn, ratios: list[Int32]) -> None:
+    for number, pair in enumerate(ratios):
+        group, row = 4 * number + (lane() & 3), lane() >> 2
+        target = ratios_at(config, slot, group, row >> 1) + warp_in_group() * 8 + (row & 1) * 2
+        for half in (0, 1):
+            store_narrow(target + half * 4, pair >> 16 * half, 16, when=group < config.row.scale_count)
+
+
+def _finish(config: DecodeConfig, slot: Turn, totals: Any) -> None:
+    """Has the value warps divide their sums by the block's totals, and leaves each warp's totals in `by_warp` for the merge."""
+    head, total = _reduce_rows(config, [totals[number] for number in range(2 * config.octets)], add)
+    _claim_slot(config, slot)
+    store(factors_at(config, slot) + head * 4, pick(total == 0.0, 0.0, reciprocal(total)), when=thread() < WARPGROUP + config.heads)
+    _hand_over(config, slot, RESCALE | FINISH)

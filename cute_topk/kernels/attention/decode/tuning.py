@@ -1,0 +1,45 @@
+"""Every measured choice of the decode kernel, in one table per GPU generation. Imports no compiler."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a block with some number of heads does its arithmetic."""
+
+    registers: tuple[int, int, int]  # for a thread that gathers, scores, and sums values; with the last twice they make 512
+    score_batch: int  # loads of keys whose wgmma products are started together; 0: mma.sync, with the query in registers
+    value_batch: int  # the same for values
+    chains: int  # accumulators that the groups of a key's channels take turns on
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Microseconds that such a block takes when memory keeps up, for 576 key and 512 value channels."""
+
+    start: float  # from the launch until the first tile has landed, and writing the result
+    tile: float
+    merge: float  # more if the cluster has several blocks
+
+
+@dataclass(frozen=True)
+class Generation:
+    blocks: dict[int, tuple[Schedule, Costs]]  # by heads per block
+    sm_bytes_per_us: float  # what one SM can gather
+    memory_bytes_per_us: float
+
+
+HOPPER = Generation(
+    blocks={
+        8: (Schedule((64, 208, 120), score_batch=0, value_batch=0, chains=5), Costs(3.5, 0.95, 0.5)),
+        16: (Schedule((56, 232, 112), score_batch=0, value_batch=0, chains=5), Costs(3.7, 1.15, 1.0)),
+        32: (Schedule((56, 168, 144), score_batch=4, value_batch=0, chains=2), Costs(4.5, 1.5, 1.6)),
+        64: (Schedule((40, 136, 168), score_batch=1, value_batch=1, chains=2), Costs(6.0, 2.1, 3.0)),
+    },
+    sm_bytes_per_us=50e3,
+    memory_bytes_per_us=2.9e6,
+)
+# Not measured: Hopper's blocks that need no wgmma, with the memory rate of a B200.
+BLACKWELL = Generation({heads: HOPPER.blocks[heads] for heads in (8, 16)}, HOPPER.sm_bytes_per_us, memory_bytes_per_us=7e6)
+
+GENERATIONS = {"sm_90a": HOPPER, "sm_100a": BLACKWELL, "sm_103a": BLACKWELL}

@@ -1,0 +1,166 @@
+"""The last two warpgroups: add each tile's weighted values to the block's sums.
+
+The value channels are cut into columns of 16, the M of a warp's product, and each warp keeps an eighth of the columns for all heads.
+"""
+
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, const_expr, cute
+
+from ...primitives.arithmetic import divide, pick
+from ...primitives.cluster import arrive, await_barrier
+from ...primitives.memory import load, load_words
+from ...primitives.mma import load_matrices, multiply_pairs, permute_bytes
+from ...primitives.threads import from_partner, lane, sync_warp, thread
+from ..arguments import Arguments
+from .block import FINISH, RESCALE, Task, Turn, factors_at, own_heads, ratios_at, row_at, shared, slot_of, stage_of, weights_at
+from .formats.row import Span
+from .layout import TILE, VALUE_WARPS, DecodeConfig
+from .merge import Column, deal_parcels, merge
+from .products import WIDEN, Operand, Step, Term, load_fragments, multiply_by_group, multiply_by_warp, scale_rows
+from .query import load_channel_scale
+
+
+@cute.jit
+def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
+    """The scorers' last notice turns the sums into the block's own weighted mean."""
+    warp = cute.arch.make_warp_uniform(thread() >> 5 & VALUE_WARPS - 1)
+    usual, last = _spans(config, 0), _spans(config, VALUE_WARPS - 1)
+    is_last = warp >= (4 if const_expr(config.schedule.value_batch) else VALUE_WARPS - 1)
+    share = deal_parcels(config)
+    sums = cute.make_rmem_tensor(len(usual) * config.heads // 2, Float32)
+    sums.fill(0.0)
+
+    tile, notice = Int32(0), Int32(0)
+    while notice & FINISH == 0:
+        slot = slot_of(tile)
+        await_barrier(shared(config.offsets.weighed + slot.buffer * 8), slot.parity)
+        notice = load(shared(config.offsets.notices + slot.buffer * 4))
+        if notice & RESCALE != 0:
+            _rescale(config, slot, sums)
+        if notice & FINISH == 0:
+            if const_expr(usual == last):
+                _add_tile(config, tile, warp, usual, sums)
+            elif is_last:
+                _add_tile(config, tile, warp, last, sums)
+            else:
+                _add_tile(config, tile, warp, usual, sums)
+            _release(config, tile)
+        tile += 1
+    merge(config, arguments, task, share, _finished_columns(config, arguments, task, warp, is_last, sums))
+
+
+def _columns(config: DecodeConfig, warp: Any) -> list[Any]:
+    """With `wgmma`, four warps make one product and so need neighbouring columns. With four columns in all, two warps repeat each."""
+    count = max(1, config.value_dim // 16 // VALUE_WARPS)
+    if config.value_dim == 64:
+        return [warp & 3]
+    if config.schedule.value_batch:
+        return [((warp >> 2) * count + number) * 4 + (warp & 3) for number in range(count)]
+    return [warp * count + number for number in range(count)]
+
+
+def _spans(config: DecodeConfig, warp: int) -> tuple[Span, ...]:
+    """What each of a warp's columns holds. Only the last 64 channels may be of another type than the first."""
+    return tuple(next(span for span in config.row.values if column * 16 in span.channels) for column in _columns(config, warp))
+
+
+def _rescale(config: DecodeConfig, slot: Turn, sums: Any) -> None:
+    factors = own_heads(config, factors_at(config, slot))
+    for number in range(cute.size(sums)):
+        sums[number] *= factors[number // 4 % config.octets * 2 + number % 2]
+
+
+def _release(config: DecodeConfig, tile: Int32) -> None:
+    sync_warp()
+    arrive(shared(config.offsets.stage_free + stage_of(config, tile).buffer * 8), when=lane() == 0)
+    arrive(shared(config.offsets.slot_free + slot_of(tile).buffer * 8), when=lane() == 0)
+
+
+def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span, ...], sums: Any) -> None:
+    """The rows' ratios multiply whichever operand is in registers and smaller: the weights for `mma.sync`, else the values."""
+    row, batch, size = config.row, config.schedule.value_batch, config.heads // 2
+    stage, slot, columns = stage_of(config, tile), slot_of(tile), _columns(config, warp)
+    weights = Operand(weights_at(config, slot), config.heads * 16, config.heads)
+
+    @cache
+    def ratios(number: int, first_row: int) -> list[Int32]:
+        """For a column's group of channels: the thread's pair of rows in each eight of these 32."""
+        return load_words(ratios_at(config, slot, divide(columns[number] * 16, row.scale_group), lane() & 3) + first_row // 2, 4)
+
+    def fetch_narrow(number: int, first_row: int) -> tuple[list[Int32], list[Int32]]:
+        words = load_matrices(row_at(config, stage, first_row + lane()) + spans[number].offset(columns[number] * 16), transposed=True)
+        return words, ratios(number - number % (row.scale_group // 64), first_row) if batch and row.scale_group else []
+
+    def fetch_wide(number: int, first_row: int) -> list[list[Int32]]:
+        start = row_at(config, stage, first_row + (lane() >> 4) * 8 + (lane() & 7)) + spans[number].offset(columns[number] * 16)
+        return [load_matrices(start + skip * row.stride + (lane() & 8) * 2, transposed=True) for skip in (0, 16)]
+
+    steps = []
+    for first_row in range(0, TILE, 32):
+        for number, span in enumerate(spans):
+            k = (row.values.index(span) * TILE * bool(batch) + first_row) // 16
+            fetch, convert = (fetch_narrow, _widen_values) if span.narrow else (fetch_wide, _keep_values)
+            steps.append(Step(number, partial(fetch, number, first_row), partial(convert, span, k)))
+
+    before = {number: [sums[number * size + i] for i in range(size)] for number in range(len(spans))}
+    if batch:
+        after = multiply_by_group(before, steps, weights, batch)
+    else:
+        b = load_fragments(weights._replace(address=weights.address + row.values.index(spans[0]) * config.weight_bytes), TILE)
+        if row.scale_group and spans[0].narrow:
+            pairs = ratios(0, 0) + ratios(0, 32)
+            b = [[[multiply_pairs("f16", words[i], pairs[2 * k + i]) for i in (0, 1)] for words in octets] for k, octets in enumerate(b)]
+        after = multiply_by_warp(before, steps, b)
+    for number, values in after.items():
+        for i, value in enumerate(values):
+            sums[number * size + i] = value
+
+
+def _widen_values(span: Span, k: int, fetched: tuple[list[Int32], list[Int32]]) -> Iterator[Term]:
+    """A word holds two channels of two rows. So rows g and g + 8 of the product are the column's channels 2 g and 2 g + 1."""
+    words, ratios = fetched
+    by_channel = [WIDEN[span.element](permute_bytes(word, 0, 0x3120)) for word in words]
+    if ratios:
+        by_channel = [[multiply_pairs("f16", pair, ratio) for pair in pairs] for pairs, ratio in zip(by_channel, ratios, strict=True)]
+    for skip in (0, 1):
+        yield Term("f16", by_channel[2 * skip] + by_channel[2 * skip + 1], k + skip)
+
+
+def _keep_values(span: Span, k: int, fetched: list[list[Int32]]) -> Iterator[Term]:
+    for skip, a in enumerate(fetched):
+        yield Term(span.kind, a, k + skip)
+
+
+def _finished_columns(config: DecodeConfig, arguments: Arguments, task: Task, warp: Int32, is_last: Boolean, sums: Any) -> list[Column]:
+    """Gives each thread two neighbouring channels of every column, and applies the channels' scales."""
+    size, row, finished = config.heads // 2, lane() >> 2, []
+    spans = zip(_columns(config, warp), _spans(config, 0), _spans(config, VALUE_WARPS - 1), strict=True)
+    for number, (column, usual, last) in enumerate(spans):
+        values, pair = [sums[number * size + i] for i in range(size)], row
+        if not last.narrow:
+            values, pair = _pair_channels(values, is_last if usual.narrow else Boolean(True))
+        if config.row.has_channel_scales:
+            scales = [load_channel_scale(arguments.first.value_scale, task.kv_head, column * 16 + pair * 2 + half) for half in (0, 1)]
+            values = scale_rows(values, scales)
+        finished.append(Column(column, pair, values, wanted=warp < config.value_dim // 16))
+    return finished
+
+
+@cute.jit
+def _pair_channels(values: list[Float32], needed: Boolean) -> tuple[list[Float32], Int32]:
+    """16-bit values leave a thread channels g and g + 8. It trades one with the thread that has g ^ 1; returns its pair's number too."""
+    pair = lane() >> 2
+    if needed:
+        values, pair = _trade(values, pair & 1 != 0), (pair >> 1) + (pair & 1) * 4
+    return values, pair
+
+
+def _trade(values: list[Float32], odd: Boolean) -> list[Float32]:
+    traded = list(values)
+    for low in (number for number in range(len(values)) if number % 4 < 2):
+        received = from_partner(pick(odd, values[low], values[low + 2]), 4)
+        traded[low], traded[low + 2] = pick(odd, received, values[low]), pick(odd, values[low + 2], received)
+    return traded
