@@ -6,13 +6,16 @@ from typing import Any, Literal
 
 import torch
 
+from .kernels.append_kv import config as append_config
 from .kernels.attention.arguments import Shape, Storage
 from .kernels.contract import Device, KernelConfig, Limits
 from .kernels.formats import PACKED
+from .kernels.merge_attention import config as merge_config
+from .kernels.onnx_prologue import config as prologue_config
 from .ops import checks
 from .sources import KVCache
 
-__all__ = ["Attention", "BlockMax", "CacheLayout", "TopK"]
+__all__ = ["AppendKV", "Attention", "BlockMax", "CacheLayout", "MergeAttention", "OnnxPrologue", "TopK"]
 
 _LARGEST_K, _LARGEST_ORDERED_K = 16384, 4096
 
@@ -146,3 +149,48 @@ class Attention:
         from .kernels.attention import config
 
         return config.variants(self._shape(), limits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppendKV:
+    """`append_kv` of rows of this dtype. `cache` is a layout, or a cache to take one from."""
+
+    dtype: torch.dtype
+    cache: CacheLayout | KVCache
+
+    def __post_init__(self) -> None:
+        checks.dtype("dtype", self.dtype, checks.HALVES)
+        object.__setattr__(self, "cache", CacheLayout._of(self.cache, self.dtype))
+
+    def _variants(self, limits: Limits) -> tuple[KernelConfig, ...]:
+        storage = CacheLayout._of(self.cache, self.dtype)._storage(self.dtype)
+        return append_config.variants(checks.dtype_name(self.dtype), storage, limits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeAttention:
+    """`merge_attention` of parts of this dtype."""
+
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        checks.dtype("dtype", self.dtype, checks.SCORES)
+
+    def _variants(self, limits: Limits) -> tuple[merge_config.MergeConfig, ...]:
+        return merge_config.variants(checks.dtype_name(self.dtype), limits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnnxPrologue:
+    """The launch with which `compat.onnxruntime.sparse_paged_attention` begins. An `Attention` describes its other one."""
+
+    dtype: torch.dtype
+    int8_cache: bool = False
+
+    def __post_init__(self) -> None:
+        checks.dtype("dtype", self.dtype, checks.HALVES)
+        checks.flag("int8_cache", self.int8_cache)
+
+    def _variants(self, limits: Limits) -> tuple[KernelConfig, ...]:
+        dtype = checks.dtype_name(self.dtype)
+        return prologue_config.variants(dtype, "int8" if self.int8_cache else dtype, limits)

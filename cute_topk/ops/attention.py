@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..kernels.attention import config
-from ..kernels.attention.arguments import Arguments, Heads, Rows, Scales, Source, Table
+from ..kernels.attention.arguments import Arguments, Rows, Scales, Source, Table
 from ..kernels.contract import Column, Device
 from ..reference import attention as reference
 from ..signatures import Attention
@@ -17,7 +17,7 @@ from ..sources import Selected, Window, value_width
 from . import checks, library
 from .caches import cache_fields, cache_from, check_aligned, checked_cache, is_vector_aligned, paging, rows_of, scales_of
 from .plans import NO_PLAN, pitch
-from .prepared import KernelCall, integers, nothing, pitches, prepare
+from .prepared import KernelCall, heads_of, integers, nothing, prepare
 
 # A call travels as two flat lists, which both the plans and an operator can take: its own entries, then each source's.
 CALL_TENSORS, CALL_OPTIONS = 4, 3
@@ -76,13 +76,6 @@ def prepare_attention(
 def float32_sink(sink: Any) -> Any:
     """Anything but a 16-bit tensor is left to the checks."""
     return sink.float() if isinstance(sink, Tensor) and sink.dtype in checks.HALVES else sink
-
-
-def heads_of(tensor: Tensor | None) -> Heads:
-    """Of `[tokens, heads]` at any strides, or of `[tokens, heads, channels]`."""
-    if tensor is None:
-        return Heads(0, 0, 0)
-    return Heads(tensor, *(pitches(tensor) if tensor.ndim == 3 else (pitch(tensor, 0), pitch(tensor, 1))))
 
 
 def _new_out(q: Tensor, sources: Sequence[Selected | Window]) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import jit
+from ..kernels.attention.arguments import Heads
 from ..kernels.contract import Column, Device, KernelConfig, flatten
 from .plans import NO_PLAN, is_wide, pitch, remember
 
@@ -51,6 +52,13 @@ def integers(tensor: Tensor | None) -> Column:
 def pitches(tensor: Tensor) -> list[int]:
     """The strides in bytes of all dimensions but the last. That of a dimension of size 1 is arbitrary, and counts as 0."""
     return [pitch(tensor, dimension) if size > 1 else 0 for dimension, size in enumerate(tensor.shape[:-1])]
+
+
+def heads_of(tensor: Tensor | None) -> Heads:
+    """Of `[tokens, heads]` at any strides, or of `[tokens, heads, channels]`."""
+    if tensor is None:
+        return Heads(0, 0, 0)
+    return Heads(tensor, *(pitches(tensor) if tensor.ndim == 3 else (pitch(tensor, 0), pitch(tensor, 1))))
 
 
 def is_aligned(tensor: Tensor, size: int = VECTOR_BYTES) -> bool:

@@ -1,0 +1,1 @@
+"""Quantises new rows and writes them to a paged cache."""

@@ -1,0 +1,59 @@
+"""A thread's share of a new row, 8 channels in four words, from wherever it lies to its place in a plain cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from ..attention.arguments import Heads, Scales
+from ..primitives.arithmetic import pick, widen
+from ..primitives.memory import load, load_if, load_words, store
+from ..primitives.mma import KINDS, pack, unpack
+from ..primitives.quantise import exact_product, exact_reciprocal, narrow_to_e4m3, narrow_to_int8
+
+CHANNELS = 8
+
+
+def head_address(tensor: Heads, token: Int32, head: Any) -> Int64:
+    return tensor.address + widen(token) * tensor.token_stride + widen(head) * tensor.head_stride
+
+
+@cute.jit
+def load_vector(address: Int64) -> list[Int32]:
+    """The address need only be even."""
+    words = [Int32(0)] * 4
+    if (Int32(address) & 15) == 0:  # noqa: SIM108 (only a statement becomes a branch)
+        words = load_words(address, 4)
+    else:
+        words = _load_singly(address)
+    return words
+
+
+def _load_singly(address: Int64) -> list[Int32]:
+    halves = [load(address + 2 * i, element="u16") for i in range(CHANNELS)]
+    return [low | (high << 16) for low, high in zip(halves[::2], halves[1::2], strict=True)]
+
+
+def to_floats(dtype: str, words: Sequence[Int32]) -> list[Float32]:
+    return [value for pair in words for value in unpack(KINDS[dtype], pair)]
+
+
+def to_words(dtype: str, values: Sequence[Float32]) -> list[Int32]:
+    return [pack(KINDS[dtype], low, high) for low, high in zip(values[::2], values[1::2], strict=True)]
+
+
+def store_vector(
+    dtype: str, stored: str, words: Sequence[Int32], row: Int64, scales: Scales, head: Int32, channel: Int32, when: Boolean
+) -> None:
+    """Write to a row of a plain cache that holds `stored`, from `channel` on."""
+    if stored == dtype:
+        store(row + widen(channel) * 2, *words, when=when)
+        return
+    first = scales.address + widen(head) * widen(scales.head_stride)
+    factors = [load_if(scales.address != 0, first + widen((channel + i) * scales.channel_stride), 1.0, Float32) for i in range(CHANNELS)]
+    values = [
+        pick(factor == 0.0, 0.0, exact_product(value, exact_reciprocal(factor)))
+        for value, factor in zip(to_floats(dtype, words), factors, strict=True)
+    ]
+    narrow = narrow_to_int8 if stored == "int8" else narrow_to_e4m3
+    store(row + widen(channel), narrow(values[:4]), narrow(values[4:]), when=when)

@@ -1,0 +1,1 @@
+"""Joins attention outputs that were computed over disjoint sets of rows."""

@@ -1,0 +1,1 @@
+"""All that ONNX Runtime's SparsePagedAttention does before it attends, in one launch."""

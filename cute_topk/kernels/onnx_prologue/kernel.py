@@ -1,0 +1,97 @@
+"""A token's blocks share three jobs: its heads of Q, K and V, its bounds, and under a slot mapping its slots."""
+
+from cutlass import Boolean, Int32, Int64, const_expr, cute
+
+from ..append_kv.vectors import CHANNELS, head_address, store_vector, to_floats
+from ..attention.positions import Place, either, row_address
+from ..primitives.arithmetic import below, clamp, divide, larger, pick, smaller, widen
+from ..primitives.memory import load, load_column, load_if, store
+from ..primitives.threads import admit_next_kernel, await_previous_kernel, lane, thread, warp
+from .config import THREADS, WARPS, Arguments, Bound, PrologueConfig
+from .requests import Request, find_request, read_slot, written_slot
+from .rows import WARP_CHANNELS, Head, norm_factor, transformed_vector
+
+
+@cute.jit
+def onnx_prologue(config: PrologueConfig, arguments: Arguments) -> None:
+    if const_expr(config.early_launch):
+        await_previous_kernel()
+        admit_next_kernel()
+    token, turn, _ = cute.arch.block_idx()
+    turns = cute.arch.grid_dim()[1]
+    own, stride = turn * THREADS + thread(), turns * THREADS
+    request = find_request(arguments.batch, token)
+    slot = written_slot(arguments.batch, request, token)
+    for row in range(turn * WARPS + warp(), arguments.heads + 2 * arguments.kv_heads, turns * WARPS):
+        _write_head(config, arguments, request, token, slot, row)
+
+    start, end, selection_end = _visible_positions(arguments, request, token)
+    if arguments.redirection.selected_slots != 0:
+        _redirect_selection(arguments, request, token, selection_end, own, stride)
+    if arguments.redirection.window_slots != 0:
+        shift = _redirect_window(arguments, request, token, own, stride)
+        start, end = start + shift, end + shift
+    _write_bounds(arguments, request, token, start, end, selection_end, when=own == 0)
+    for head in range(own, pick((token == 0) & (arguments.sink != 0), arguments.heads, 0), stride):
+        store(arguments.new_sink + widen(head) * 4, to_floats(config.dtype, [load(arguments.sink + widen(head) * 2, element="u16")])[0])
+
+
+@cute.jit
+def _write_head(config: PrologueConfig, arguments: Arguments, request: Request, token: Int32, slot: Int32, row: Int32) -> None:
+    """`row` counts the heads of Q, then of K, then of V."""
+    batch, transform = arguments.batch, arguments.transform
+    of_query, of_value = row < arguments.heads, row >= arguments.heads + arguments.kv_heads
+    number = row - pick(of_query, 0, arguments.heads) - pick(of_value, arguments.kv_heads, 0)
+    part = either(of_value, arguments.value, arguments.key)
+    address = head_address(either(of_query, arguments.query, part.new), token, number)
+    weight = pick(of_query, transform.query_weight, pick(of_value, Int64(0), transform.key_weight))
+    factor = norm_factor(config.dtype, transform, address, part.channels, weight != 0)
+    head = Head(address, weight, factor, row < arguments.heads + arguments.kv_heads)
+
+    page = divide(slot, batch.page_size)
+    target = row_address(part.rows, Place(page, slot - page * batch.page_size), number)
+    position, exists = request.position(token), below(slot, batch.pages * batch.page_size)
+    for channel in range(lane() * CHANNELS, part.channels, WARP_CHANNELS):
+        words = transformed_vector(config.dtype, transform, head, position, channel)
+        if of_query:
+            store(head_address(arguments.new_query, token, number) + widen(channel) * 2, *words)
+        else:
+            store_vector(config.dtype, config.stored, words, target, part.scale, number, channel, exists)
+
+
+def _visible_positions(arguments: Arguments, request: Request, token: Int32) -> tuple[Int32, Int32, Int32]:
+    """The window's start and end, and the selection's end. A selection from the main cache stops where the window starts."""
+    visibility, position = arguments.visibility, request.position(token)
+    capacity = Int64(pick(request.exists, arguments.batch.capacity, 0))
+    end = Int32(clamp(pick(visibility.causal != 0, position + 1, request.past + Int64(request.count)), Int64(0), capacity))
+    start = pick(visibility.window > 0, Int32(clamp(position + 1 - Int64(visibility.window), Int64(0), Int64(end))), end)
+    return start, end, load_column(visibility.auxiliary_lengths, request.number, start, when=request.exists)
+
+
+@cute.jit
+def _redirect_selection(arguments: Arguments, request: Request, token: Int32, end: Int32, own: Int32, stride: Int32) -> None:
+    """Entries past the token's count are left as they were: the attention is given the same count."""
+    lists = arguments.redirection
+    indices, slots = lists.indices + widen(token) * lists.index_stride, lists.selected_slots + widen(token) * widen(lists.k) * 4
+    for entry in range(own, clamp(load_column(lists.counts, token), 0, lists.k), stride):
+        position = load_if(end > 0, indices + widen(entry) * 4, -1)
+        store(slots + widen(entry) * 4, read_slot(arguments.batch, request, Int64(position), below(position, end)))
+
+
+@cute.jit
+def _redirect_window(arguments: Arguments, request: Request, token: Int32, own: Int32, stride: Int32) -> Int32:
+    """Each token lists its own position, and a request's first also the past. Returns what turns a position into its entry."""
+    lists, batch = arguments.redirection, arguments.batch
+    past = smaller(request.past, Int64(batch.capacity))
+    newest = token - request.first
+    oldest = pick(newest == 0, Int32(larger(-Int64(lists.history), smaller(-past, Int64(0)))), newest)
+    origin = (request.number + 1) * lists.history + request.first
+    for age in range(oldest + own, pick(request.exists, newest + 1, oldest), stride):
+        store(lists.window_slots + Int64(origin + age) * 4, read_slot(batch, request, past + Int64(age)))
+    return origin - Int32(past)
+
+
+def _write_bounds(arguments: Arguments, request: Request, token: Int32, start: Int32, end: Int32, last: Int32, when: Boolean) -> None:
+    number = pick(request.exists, request.number, -1)
+    for bound, value in ((Bound.REQUEST, number), (Bound.WINDOW_START, start), (Bound.WINDOW_END, end), (Bound.SELECTION_END, last)):
+        store(arguments.visibility.bounds + (widen(arguments.batch.tokens) * bound.value + widen(token)) * 4, value, when=when)
