@@ -34,6 +34,11 @@ def location() -> Path | None:
     return None
 
 
+def has_failed() -> bool:
+    """Whether this process has found that it cannot keep kernels there."""
+    return location() in _warned
+
+
 def files(folder: Path) -> list[Path]:
     """The entries, locks and unfinished entries in a folder, which may hold other things too."""
     try:

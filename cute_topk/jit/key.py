@@ -13,7 +13,6 @@ import numbers
 import os
 import platform
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from ..kernels import contract
@@ -51,14 +50,17 @@ def _files(unit: str) -> dict[str, Path]:
     return {".".join((unit, *path.relative_to(folder).with_suffix("").parts)): path for path in paths}
 
 
-def _imports(name: str, source: bytes) -> Iterator[str]:
+@functools.cache
+def _imports(name: str, source: bytes) -> list[str]:
     """The absolute names that a file imports, wherever in the file."""
+    names: list[str] = []
     for node in ast.walk(ast.parse(source, name)):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
-            yield from (f"{base}.{alias.name}" for alias in node.names)
+            names += (f"{base}.{alias.name}" for alias in node.names)
+    return names
 
 
 @functools.cache
@@ -71,6 +73,11 @@ def _read_unit(unit: str) -> tuple[str, frozenset[str]]:
         digest.update(f"{name} {len(source)} ".encode() + source)
         imported.update(_unit_of(module) for module in _imports(name, source) if module.startswith(f"{KERNELS}."))
     return digest.hexdigest(), frozenset(imported)
+
+
+def forget_sources() -> None:
+    """Make the next key read the files again. Otherwise a process reads each once, as it imports each once."""
+    _read_unit.cache_clear()
 
 
 def sources(config: KernelConfig) -> dict[str, str]:

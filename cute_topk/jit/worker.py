@@ -29,15 +29,17 @@ def _import_without_torch() -> None:
 def _compile_next(parent: Connection) -> bytes:
     config, arch, key = parent.recv()
 
-    from cute_topk.jit.key import kernel_key
+    from cute_topk.jit.key import forget_sources, kernel_key
     from cute_topk.jit.scratch import scratch_file
     from cute_topk.kernels.entry import export_kernel
 
-    if kernel_key(config, arch) != key:
-        raise RuntimeError("the kernel's sources or the installed DSL have changed since this process started: restart it")
     with scratch_file() as path:
         export_kernel(config, arch, str(path))
-        return path.read_bytes()
+        code = path.read_bytes()
+    forget_sources()
+    if kernel_key(config, arch) != key:  # checked last, so that nothing is ever stored under a key that does not describe it
+        raise RuntimeError("the kernel's sources or the installed DSL have changed since this process started: restart it")
+    return code
 
 
 def main() -> None:

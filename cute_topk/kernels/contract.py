@@ -6,10 +6,13 @@ integer width, and an optional tensor is an address of zero.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeAlias, get_type_hints
 
 if TYPE_CHECKING:  # the same record holds Python numbers on the host and traced values in a kernel
-    I32 = I64 = F32 = Address = Any
+    I32: TypeAlias = Any
+    I64: TypeAlias = Any
+    F32: TypeAlias = Any
+    Address: TypeAlias = Any
 else:
     I32, I64, F32 = Annotated[int, "Int32"], Annotated[int, "Int64"], Annotated[float, "Float32"]
     Address = I64

@@ -1,4 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
+import torch
+
+from cute_topk.jit import devices, library, loading
 
 
 @pytest.fixture
@@ -8,3 +13,27 @@ def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("CUTE_TOPK_CACHE_DIR", str(folder))
     monkeypatch.delenv("CUTE_TOPK_ON_COMPILE", raising=False)
     return folder
+
+
+@pytest.fixture
+def install_gpu(monkeypatch):
+    """Makes PyTorch report one GPU of some compute capability, in a process that holds no kernels yet. Nothing can be launched on it."""
+
+    def install(capability):
+        properties = SimpleNamespace(name="Some GPU", major=capability[0], minor=capability[1], multi_processor_count=40)
+        answers = {
+            "is_available": True,
+            "device_count": 1,
+            "current_device": 0,
+            "get_device_capability": capability,
+            "get_device_name": properties.name,
+            "get_device_properties": properties,
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+        for module, name in ((devices, "_real"), (devices, "_described"), (library, "_functions"), (library, "_launchers")):
+            monkeypatch.setattr(module, name, {})
+        monkeypatch.setattr(library, "_warm", set())
+        monkeypatch.setattr(loading, "_anchor", lambda index: torch.empty(0, dtype=torch.uint8))
+
+    return install

@@ -1,0 +1,41 @@
+"""Every operation compiles for every supported GPU, within what that GPU has."""
+
+import pytest
+
+import cute_topk
+from cute_topk import signatures
+from cute_topk.jit import cache, loading
+from cute_topk.jit.key import kernel_key
+from cute_topk.kernels.contract import LIMITS
+
+from .representatives import REPRESENTATIVES, served_by
+
+COMPILED_FOR = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120"]
+
+
+def test_every_operation_has_a_representative():
+    operations = {name for name in signatures.__all__ if hasattr(getattr(signatures, name), "_variants")}
+    assert operations <= {type(signature).__name__ for signature in REPRESENTATIVES}
+
+
+@pytest.mark.parametrize("arch", LIMITS)
+def test_kernels_ask_only_for_what_the_gpu_has(arch):
+    limits = LIMITS[arch]
+    for signature in served_by(limits):
+        configs = signature._variants(limits)
+        assert configs and len(set(configs)) == len(configs), signature
+        for config in configs:
+            assert config.shared_bytes <= limits.shared_bytes(config.blocks_per_sm), config
+            assert config.threads <= 1024, config
+            assert limits.clusters or not (config.clustered or config.early_launch), config
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("arch", COMPILED_FOR)
+def test_kernels_compile_and_link(arch):
+    served = served_by(LIMITS[arch])
+    configs = {config for signature in served for config in signature._variants(LIMITS[arch])}
+    report = cute_topk.warmup(*served, arch=arch)
+    assert report.compiled + report.loaded == len(configs)
+    for config in configs:
+        assert callable(loading.load(cache.Cache().read(kernel_key(config, arch))))

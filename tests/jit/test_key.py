@@ -1,0 +1,99 @@
+"""What changes a kernel's name in the cache, and what must not."""
+
+import dataclasses
+import platform
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cute_topk
+from cute_topk.jit import key
+
+from .processes import ROOT, finish, run_python, start_python
+from .tiny.config import AddConfig
+
+CONFIG = AddConfig(1)
+
+
+def test_the_key_covers_configuration_architecture_host_and_compiler(monkeypatch):
+    keys = [key.kernel_key(CONFIG, "sm_90a"), key.kernel_key(CONFIG, "sm_80"), key.kernel_key(AddConfig(2), "sm_90a")]
+    changes = [
+        lambda: monkeypatch.setattr(platform, "machine", lambda: "another"),
+        lambda: monkeypatch.setattr(key, "toolchain", lambda: "4.0.0 cu12"),
+        lambda: monkeypatch.setattr(key, "toolchain", lambda: "4.0.0 cu13"),
+        lambda: monkeypatch.setenv("CUTE_DSL_LINEINFO", "true"),
+    ]
+    for change in changes:
+        change()
+        keys.append(key.kernel_key(CONFIG, "sm_90a"))
+    assert len({name.rpartition("-")[2] for name in keys}) == len(keys)
+
+
+def test_the_key_ignores_what_does_not_reach_the_code(monkeypatch):
+    expected = key.kernel_key(CONFIG, "sm_90a")
+    monkeypatch.setenv("CUTE_DSL_CACHE_DIR", "/elsewhere")
+    assert key.kernel_key(AddConfig(np.int64(1)), "sm_90a") == expected
+
+
+def test_a_field_with_no_stable_spelling_is_refused():
+    with pytest.raises(TypeError, match="configuration may hold"):
+        key.kernel_key(dataclasses.replace(CONFIG, factor=object()), "sm_90a")
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the package, with the tiny family moved in among the kernels as `tiny`, which imports `near`, which imports `far`."""
+    for folder in ("cute_topk", "tests/jit/tiny"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    kernels = tmp_path / "cute_topk/kernels"
+    shutil.copytree(tmp_path / "tests/jit/tiny", kernels / "tiny")
+    config = kernels / "tiny/config.py"
+    config.write_text(config.read_text().replace("tests.jit.tiny", "cute_topk.kernels.tiny"))
+    files = {
+        "tiny/inner/part.py": "def later():\n    from ... import near\n",
+        "near/__init__.py": "import cute_topk.kernels.far",
+        "far.py": "",
+        "unrelated/__init__.py": "",
+    }
+    for name, text in files.items():
+        (kernels / name).parent.mkdir(exist_ok=True)
+        (kernels / name).write_text(text)
+    (tmp_path / "tests/__init__.py").touch()
+    return tmp_path
+
+
+def test_the_key_follows_imports_and_holds_no_path(checkout):
+    covered = ["tiny/kernel.py", "tiny/inner/part.py", "near/__init__.py", "far.py", "primitives/asm.py", "contract.py", "entry.py"]
+    uncovered = ["unrelated/__init__.py", "topk/__init__.py", "../ops/topk.py"]
+    script = f"""
+        from pathlib import Path
+        from cute_topk.jit import key
+        from cute_topk.kernels.tiny.config import AddConfig
+
+        print(Path(cute_topk.__file__).parents[1], key.kernel_key(Add()._variants(cute_topk.kernels.contract.LIMITS["sm_80"])[0], "sm_80"))
+        for name in {covered + uncovered}:
+            before = key.kernel_key(AddConfig(1), "sm_80")
+            with open(Path("cute_topk/kernels", name), "a") as file:
+                file.write("\\n# edited")
+            key.forget_sources()
+            if key.kernel_key(AddConfig(1), "sm_80") != before:
+                print(name)
+    """
+    folder, moved_key, *changed = run_python(script, path=checkout).stdout.split()
+    assert Path(folder) == checkout != Path(cute_topk.__file__).parents[1]
+    assert moved_key == key.kernel_key(CONFIG, "sm_80")
+    assert changed == covered
+
+
+@pytest.mark.compiles
+def test_sources_that_change_under_a_running_process_are_never_stored_under_the_old_key(checkout, cache_folder):
+    script = """
+        cute_topk.jit.key.sources(Add()._variants(cute_topk.kernels.contract.LIMITS["sm_80"])[0])
+        with open("tests/jit/tiny/kernel.py", "a") as file:
+            file.write("# upgraded")
+        cute_topk.warmup(Add(), arch="sm_80")
+    """
+    assert "have changed since this process started" in finish(start_python(script, path=checkout), status=1).stderr
+    assert not list(cache_folder.iterdir())
