@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..kernels.contract import Column, fields, is_record, scalar_types
+from ..kernels.contract import fields, is_record, scalar_types
 
 Plan = TypeVar("Plan")
 
@@ -19,9 +19,9 @@ NO_PLAN = (KeyError, AttributeError, TypeError, RuntimeError)
 """What looking up a plan raises for a new call, or for arguments that the checks are about to refuse."""
 
 
-def layout(tensor: torch.Tensor) -> Hashable:
+def layout(tensor: torch.Tensor | None) -> Hashable:
     """All that the checks can see of a tensor. Does not keep it alive."""
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 
 def remember(plans: dict[Any, Plan], key: Hashable, plan: Plan) -> Plan:
@@ -43,11 +43,6 @@ def slot(record: type, path: str) -> int:
     raise KeyError(path)
 
 
-def address(tensor: torch.Tensor | None) -> int:
-    """0 for None, and for a tensor without elements."""
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def pitch(tensor: torch.Tensor | None, dimension: int = 0) -> int:
     """A stride in bytes."""
     return 0 if tensor is None else tensor.stride(dimension) * tensor.element_size()
@@ -56,7 +51,3 @@ def pitch(tensor: torch.Tensor | None, dimension: int = 0) -> int:
 def is_wide(tensor: torch.Tensor | None) -> int:
     """1 for int64, else 0."""
     return int(tensor is not None and tensor.dtype == torch.int64)
-
-
-def column(tensor: torch.Tensor | None) -> Column:
-    return Column(address(tensor), pitch(tensor) + is_wide(tensor))

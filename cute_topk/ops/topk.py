@@ -1,4 +1,7 @@
-"""`indexer_topk`: check the arguments once for each combination of layouts and options, then launch."""
+"""`indexer_topk`: check the arguments once for each combination of layouts and options, then launch.
+
+This is `prepared.prepare` written out for one operation. The kernel can take less time than the call, so a microsecond here counts.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
@@ -9,11 +12,12 @@ from torch.compiler import is_compiling
 
 from .. import jit
 from ..kernels.contract import Device, flatten
-from ..kernels.topk.arguments import OnNan, Outputs, Problem, Windows
+from ..kernels.topk.arguments import OnNan, Outputs, Problem
 from ..reference import topk as reference
 from ..signatures import TopK
 from . import checks, library
-from .plans import NO_PLAN, column, is_wide, layout, pitch, remember, slot
+from .plans import NO_PLAN, is_wide, layout, pitch, remember, slot
+from .prepared import integers
 from .windows import checked_windows, matrix
 
 _ON_NAN = {mode.name.lower(): mode.value for mode in OnNan}
@@ -24,9 +28,9 @@ _OUT, _OFFSETS, _TABLE, _REQUESTS, _VALUES, _POSITIONS = (
 
 
 class _Plan(NamedTuple):
-    device: Device | None
-    run: Callable[..., None] | None  # None on the CPU, and without rows
-    scalars: list[int]  # a flattened Problem, with the addresses of the call that made the plan
+    device: Device
+    run: Callable[..., None]
+    scalars: list[int]  # a flattened Problem, with 0 for every address
 
 
 _plans: dict[Hashable, _Plan] = {}
@@ -86,40 +90,42 @@ def indexer_topk(
         )  # fmt: skip
         return out
 
-    key: Hashable = None
+    key: Any = None
     try:
-        # The types are here because 1.0 and True equal 1. The tensors of nearly every call are spelled out to save calling `layout`.
+        # A plan keeps its device alive, so the id cannot pass to another. The types are here because 1.0 and True equal 1.
+        # The tensors of most calls are spelled out, to save calling `layout`.
         key = (
-            logits.shape, logits.stride(), logits.dtype, logits.device,
+            id(jit.device_of(logits)), logits.shape, logits.stride(), logits.dtype,
             lens is None or (lens.shape, lens.stride(), lens.dtype, lens.device),
             out is None or (out.shape, out.stride(), out.dtype, out.device),
-            page_table is None or layout(page_table), requests is None or layout(requests), offsets is None or layout(offsets),
-            starts is None or layout(starts), ends is None or layout(ends),
-            out_values is None or layout(out_values), out_positions is None or layout(out_positions),
+            page_table is None or (page_table.shape, page_table.stride(), page_table.dtype, page_table.device),
+            starts is ends is offsets is requests is out_values is out_positions is None
+            or tuple(map(layout, (starts, ends, offsets, requests, out_values, out_positions))),
             k, next_n, compress_ratio, page_size, fill, order, on_nan,
             type(k), type(next_n), type(compress_ratio), type(page_size), type(fill),
         )  # fmt: skip
-        device, run, scalars = _plans[key]
-        known = device is jit.device_of(logits)
+        plan = _plans.get(key)
     except NO_PLAN:
-        known = False
-    if not known:
+        plan = None
+    if plan is None:
         windows = checked_windows(logits, lens, next_n, compress_ratio, starts, ends)
         signature = TopK(dtype=logits.dtype, k=k, order=order)
         checks.choice("on_nan", on_nan, _ON_NAN)
         outputs = _checked_outputs(logits, signature.k, offsets, page_table, page_size, requests, fill, out, out_values, out_positions)
-        device, run, scalars = remember(_plans, key, _plan(signature, jit.device_of(logits), windows, _ON_NAN[on_nan], outputs))
+        device = jit.device_of(logits)
+        if windows.rows == 0:
+            return _new_out(logits, k) if out is None else out
+        if device is None:
+            return reference.indexer_topk(
+                logits, lens, k, next_n=next_n, compress_ratio=compress_ratio, starts=starts, ends=ends, order=order, on_nan=on_nan,
+                offsets=offsets, page_table=page_table, page_size=page_size, requests=requests, fill=fill,
+                out=out, out_values=out_values, out_positions=out_positions,
+            )  # fmt: skip
+        plan = remember(_plans, key, _plan(signature, device, Problem(windows, signature.k, _ON_NAN[on_nan], outputs)))
 
     if out is None:
         out = _new_out(logits, k)
-    if run is None:
-        return reference.indexer_topk(
-            logits, lens, k, next_n=next_n, compress_ratio=compress_ratio, starts=starts, ends=ends, order=order, on_nan=on_nan,
-            offsets=offsets, page_table=page_table, page_size=page_size, requests=requests, fill=fill,
-            out=out, out_values=out_values, out_positions=out_positions,
-        ) if device is None else out  # fmt: skip
-
-    scalars = scalars.copy()
+    scalars = plan.scalars.copy()
     scalars[_LOGITS] = logits.data_ptr()
     scalars[_OUT] = out.data_ptr()
     if lens is not None:
@@ -138,7 +144,7 @@ def indexer_topk(
         scalars[_VALUES] = out_values.data_ptr()
     if out_positions is not None:
         scalars[_POSITIONS] = out_positions.data_ptr()
-    run(*scalars)
+    plan.run(*scalars)
     return out
 
 
@@ -171,26 +177,24 @@ def _checked_outputs(
         indices=matrix(out)._replace(pitch=k * torch.int32.itemsize if out is None else pitch(out)),
         wide=is_wide(out),
         fill=fill,
-        offsets=column(offsets),
+        offsets=integers(offsets),
         table=matrix(table),
         table_rows=table_rows,
         table_width=table_width,
         page_size=1 if table is None else checks.integer("page_size", page_size, 1),
         rows_per_request=rows_per_request,
-        requests=column(requests),
+        requests=integers(requests),
         values=matrix(values),
         positions=matrix(positions),
         wide_positions=is_wide(positions),
     )
 
 
-def _plan(signature: TopK, device: Device | None, windows: Windows, on_nan: int, outputs: Outputs) -> _Plan:
-    if device is None or windows.rows == 0:
-        return _Plan(device, None, [])
+def _plan(signature: TopK, device: Device, problem: Problem) -> _Plan:
     from . import topk_launch
 
-    run = topk_launch.plan(signature, device, windows.rows, windows.width)
-    return _Plan(device, run, flatten(Problem(windows, signature.k, on_nan, outputs)))
+    run = topk_launch.plan(signature, device, problem.windows.rows, problem.windows.width)
+    return _Plan(device, run, [value if isinstance(value, int) else 0 for value in flatten(problem)])
 
 
 _operator = library.define(

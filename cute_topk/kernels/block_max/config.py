@@ -1,0 +1,71 @@
+"""The block-maximum kernel's arguments, configuration and grid. Imports no compiler."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..contract import I32, Column, Device, KernelConfig, Limits
+from ..topk.arguments import Matrix, Windows
+
+OUT_DTYPES = ("float32", "bfloat16", "float16")
+
+VECTOR_BYTES = 16
+THREADS = 256
+BLOCKS_PER_SM = 4  # leaves a thread 64 registers, enough to hold an unaligned tile score by score
+VECTORS_PER_THREAD = 4  # 64 KiB in flight per SM, some three times an H100's bandwidth times its latency
+WAVES = 2  # finding its row's window costs a thread block as many instructions as a tile does, so each should take several
+LEAST_BLOCKS_PER_ROW = 16  # so that one long row in a large batch is still shared
+
+
+class Arguments(NamedTuple):
+    windows: Windows
+    block_shift: I32  # log2 of the block size
+    keep_last: I32
+    skip_up_to: I32
+    out: Matrix
+    out_dtype: I32  # its place in OUT_DTYPES
+    longest: I32  # the most scores of a row that `out` has room for
+    out_lens: Column
+
+
+@dataclass(frozen=True)
+class BlockMaxConfig(KernelConfig):
+    program = "cute_topk.kernels.block_max.kernel:block_max"
+    arguments = Arguments
+
+    dtype: str
+    early: bool
+
+    @property
+    def threads(self) -> int:
+        return THREADS
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return BLOCKS_PER_SM
+
+    @property
+    def early_launch(self) -> bool:
+        return self.early
+
+    @property
+    def score_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def vector_scores(self) -> int:
+        return VECTOR_BYTES // self.score_bytes
+
+    @property
+    def tile_scores(self) -> int:
+        """What a thread block loads at once."""
+        return THREADS * VECTORS_PER_THREAD * self.vector_scores
+
+    def blocks_per_row(self, device: Device, rows: int, longest: int) -> int:
+        """The grid is rows by this. A row's thread blocks take its tiles in turn."""
+        wanted = max(WAVES * BLOCKS_PER_SM * device.sm_count // rows, LEAST_BLOCKS_PER_ROW)
+        return max(min(wanted, -(-longest // self.tile_scores)), 1)
+
+
+def variants(dtype: str, limits: Limits) -> tuple[BlockMaxConfig]:
+    """One kernel serves every block size, alignment and output dtype."""
+    return (BlockMaxConfig(dtype, early=limits.clusters),)

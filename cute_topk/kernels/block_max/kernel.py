@@ -1,0 +1,143 @@
+"""Block maxima at the rate of the memory.
+
+A thread block takes a tile of one row at a time. Each thread loads a few vectors of 16 bytes, a warp's being consecutive, and
+reduces each group of four scores, the smallest block. Neighbouring lanes then join their groups into blocks.
+"Block" alone means a block of scores here.
+"""
+
+import math
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
+
+from ..primitives.arithmetic import divide, fmax, pick, smaller
+from ..primitives.memory import load_if, load_words, store, store_narrow
+from ..primitives.mma import KINDS, pack, unpack
+from ..primitives.threads import admit_next_kernel, await_previous_kernel, from_partner, thread
+from ..windows import row_window
+from .config import OUT_DTYPES, THREADS, VECTOR_BYTES, VECTORS_PER_THREAD, Arguments, BlockMaxConfig
+
+GROUP = 4
+LARGEST_BLOCK = 128
+NAN_BITS = 0x7FFF  # in both 16-bit types
+
+
+@cute.jit
+def block_max(config: BlockMaxConfig, arguments: Arguments) -> None:
+    if const_expr(config.early_launch):
+        await_previous_kernel()
+        admit_next_kernel()
+    row, turn, _ = cute.arch.block_idx()
+    start, length = row_window(arguments.windows, row)
+    length = smaller(length, arguments.longest)
+    blocks = ((length - 1) >> arguments.block_shift) + 1
+    _write_count(arguments, row, blocks, when=(turn == 0) & (thread() == 0))
+
+    logits = arguments.windows.logits
+    scores = logits.address + Int64(row) * logits.pitch + Int64(start) * config.score_bytes
+    aligned = (Int32(scores) & (VECTOR_BYTES - 1)) == 0
+    tiles = pick(blocks > arguments.skip_up_to, divide(length - 1, config.tile_scores) + 1, 0)
+    for tile in range(turn, tiles, cute.arch.grid_dim()[1]):
+        first = tile * config.tile_scores
+        maxima = _load_groups(config, scores + Int64(first) * config.score_bytes, length - first, aligned)
+        maxima = _join_groups(config, maxima, Int32(1) << arguments.block_shift)
+        _write_blocks(config, arguments, maxima, row, first, blocks)
+
+
+def _write_count(arguments: Arguments, row: Int32, blocks: Int32, when: Boolean) -> None:
+    address, step = arguments.out_lens
+    target, wanted = address + Int64(row) * (step & -2), when & (address != 0)
+    store(target, blocks, when=wanted)
+    store(target + 4, 0, when=wanted & ((step & 1) != 0))
+
+
+def _group_offsets(config: BlockMaxConfig) -> list[int]:
+    """Where each of a thread's groups begins, counted from its first."""
+    vectors = range(0, config.tile_scores, THREADS * config.vector_scores)
+    return [vector + group for vector in vectors for group in range(0, config.vector_scores, GROUP)]
+
+
+@cute.jit
+def _load_groups(config: BlockMaxConfig, tile: Int64, remaining: Int32, aligned: Boolean) -> list[Float32]:
+    """The maxima of this thread's groups, never NaN. Nothing past the `remaining` scores is read."""
+    own = tile + Int64(thread() * VECTOR_BYTES)
+    maxima = [Float32(0.0)] * len(_group_offsets(config))
+    if aligned & (remaining >= config.tile_scores):
+        maxima = _group_maxima(_load_vectors(config, own))
+    else:
+        maxima = _group_maxima(_load_singly(config, own, remaining - thread() * config.vector_scores))
+    return maxima
+
+
+def _load_vectors(config: BlockMaxConfig, own: Int64) -> list[Float32]:
+    kind = Float32 if config.dtype == "float32" else Int32
+    words = [word for vector in range(VECTORS_PER_THREAD) for word in load_words(own + vector * THREADS * VECTOR_BYTES, 4, kind)]
+    return words if kind is Float32 else [score for pair in words for score in unpack(KINDS[config.dtype], pair)]
+
+
+def _load_singly(config: BlockMaxConfig, own: Int64, remaining: Int32) -> list[Float32]:
+    """The same scores at any alignment. The L1 cache joins the loads, so memory still sees each line once."""
+    offsets = [group + i for group in _group_offsets(config) for i in range(GROUP)]
+    if config.dtype == "float32":
+        return [load_if(remaining > offset, own + 4 * offset, -math.inf, Float32) for offset in offsets]
+    halves = [load_if(remaining > offset, own + 2 * offset, NAN_BITS, element="u16") for offset in offsets]
+    return [unpack(KINDS[config.dtype], half)[0] for half in halves]
+
+
+def _group_maxima(scores: list[Float32]) -> list[Float32]:
+    groups = (scores[i : i + GROUP] for i in range(0, len(scores), GROUP))
+    return [fmax(fmax(fmax(a, b), fmax(c, d)), -math.inf) for a, b, c, d in groups]
+
+
+@cute.jit
+def _join_groups(config: BlockMaxConfig, maxima: Any, block_size: Int32) -> list[Float32]:
+    """Afterwards a group that begins a block holds the block's maximum."""
+    per_vector = config.vector_scores // GROUP
+    if const_expr(per_vector == 2):
+        maxima = _join_within_vectors(maxima, block_size > GROUP)
+    for step in range_constexpr((LARGEST_BLOCK // config.vector_scores).bit_length() - 1):
+        if block_size > config.vector_scores << step:
+            maxima = _join_across_lanes(maxima, per_vector, 1 << step)
+    return maxima
+
+
+def _join_within_vectors(maxima: list[Float32], wanted: Boolean) -> list[Float32]:
+    return [value if i % 2 else pick(wanted, fmax(value, maxima[i + 1]), value) for i, value in enumerate(maxima)]
+
+
+def _join_across_lanes(maxima: list[Float32], per_vector: int, distance: int) -> list[Float32]:
+    return [value if i % per_vector else fmax(value, from_partner(value, distance)) for i, value in enumerate(maxima)]
+
+
+@cute.jit
+def _write_blocks(config: BlockMaxConfig, arguments: Arguments, maxima: Any, row: Int32, first: Int32, blocks: Int32) -> None:
+    """`first` is the position of the tile's first score. Only the smallest blocks can begin within a vector."""
+    per_vector = config.vector_scores // GROUP
+    position = first + thread() * config.vector_scores
+    _write_groups(config, arguments, maxima[::per_vector], row, position, blocks)
+    if const_expr(per_vector == 2):  # noqa: SIM102 (decided when compiling)
+        if Int32(1) << arguments.block_shift == GROUP:
+            _write_groups(config, arguments, maxima[1::2], row, position + GROUP, blocks)
+
+
+@cute.jit
+def _write_groups(config: BlockMaxConfig, arguments: Arguments, maxima: Any, row: Int32, position: Int32, blocks: Int32) -> None:
+    """One group of each vector, the first at `position`. They are whole blocks apart, so all of them begin a block or none does."""
+    block = position >> arguments.block_shift
+    left = pick(block << arguments.block_shift == position, blocks - block, 0)
+    forced = pick(arguments.keep_last != 0, left - 1, -1)
+    step = Int32(THREADS * config.vector_scores) >> arguments.block_shift
+    values = [pick(step * vector == forced, math.inf, maximum) for vector, maximum in enumerate(maxima)]
+    target = arguments.out.address + Int64(row) * arguments.out.pitch
+    for number in range_constexpr(len(OUT_DTYPES)):
+        if arguments.out_dtype == number:
+            _store_as(OUT_DTYPES[number], values, target, block, step, left)
+
+
+def _store_as(dtype: str, values: list[Float32], row: Int64, block: Int32, step: Int32, left: Int32) -> None:
+    for vector, value in enumerate(values):
+        column, wanted = Int64(block + step * vector), step * vector < left
+        if dtype == "float32":
+            store(row + column * 4, value, when=wanted)
+        else:
+            store_narrow(row + column * 2, pack(KINDS[dtype], value, value), 16, when=wanted)

@@ -1,0 +1,76 @@
+"""The far ends of every size, and devices smaller than the one at hand."""
+
+import pytest
+import torch
+
+import cute_topk
+from cute_topk import jit
+from cute_topk.kernels.contract import LIMITS
+from cute_topk.signatures import BlockMax, TopK
+
+from .oracle import integers, select
+from .scores import scores, short_name
+from .test_sweep import ROWS, run_case
+
+SMALLER_DEVICES = [
+    {"family": "sm_80", "sm_count": 108},
+    {"family": "sm_89", "sm_count": 58},
+    {"family": "sm_120", "sm_count": 84, "largest_cluster": 8},
+    {"largest_cluster": 8},
+    {"largest_cluster": 1},
+    {"sm_count": 14},
+]
+
+
+def test_seventy_thousand_rows(device):
+    lens = torch.arange(70_000, device=device) % 50
+    select(scores(70_000, 48, device), lens, 8)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("k", "order"), [(2048, None), (16384, None), (2048, "index")])
+def test_a_width_of_2_to_the_24(device, k, order):
+    kinds = ["normal", "plateaus", "ascending"] if device.type == "cuda" else ["plateaus"]
+    for kind in kinds:
+        select(scores(1, 1 << 24, device, kind), None, k, order=order)
+
+
+@pytest.mark.large
+def test_logits_past_4_gib(gpu):
+    logits = torch.zeros(2049, 1 << 20, device=gpu, dtype=torch.bfloat16)
+    logits[-8:] = scores(8, 1 << 20, gpu)
+    logits[-1, -2048:] = 100
+    lens = integers([3000] * 2041 + [1 << 20] * 8, gpu)
+    assert select(logits, lens, 2048)[-1].min() == (1 << 20) - 2048
+
+
+@pytest.mark.large
+def test_outputs_past_4_gib(gpu):
+    select(scores(2, 9000, gpu), None, 2048, spare=1 << 29, out=torch.int64)
+
+
+@pytest.mark.parametrize("smaller", SMALLER_DEVICES, ids=lambda smaller: "-".join(map(str, smaller.values())))
+def test_smaller_devices(gpu, smaller):
+    signatures = [(torch.float32, 4096, None), (torch.bfloat16, 4096, "index"), (torch.float32, 16384, None)]
+    with jit.pretend(**smaller):
+        cute_topk.warmup(*(TopK(dtype=dtype, k=k, order=order) for dtype, k, order in signatures))
+        for rows in ROWS:
+            select(scores(rows, (1 << 22) // max(rows, 8), gpu), None, 2048)
+        for kind in ("plateaus", "ascending", "period_4096"):
+            select(scores(2, 200_000, gpu, kind), None, 4096)
+        for seed in range(12):
+            run_case(seed, gpu, signatures)
+
+
+@pytest.mark.parametrize("arch", LIMITS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=short_name)
+def test_the_number_of_kernels(arch, dtype):
+    def kernels(k, order=None):
+        return TopK(dtype=dtype, k=k, order=order)._variants(LIMITS[arch])
+
+    for order in (None, "index", "value"):
+        assert 1 <= len(kernels(4096, order)) <= 3
+        assert {kernels(k, order) for k in (1, 512, 1000, 2048, 2051)} == {kernels(4096, order)}
+    assert 1 <= len(kernels(16384)) <= 3
+    assert kernels(4097) == kernels(16384)
+    assert len(BlockMax(dtype=dtype)._variants(LIMITS[arch])) == 1
