@@ -84,3 +84,7 @@ def cluster_number() -> Int32:
 def expect_copies(barrier: Int32) -> None:
     """Make a barrier's phase wait for the `copy_async`s that this thread has started. It does not count as an arrival."""
     statement("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
+
+
+def cluster_index() -> Int32:
+    return compute("mov.u32 $0, %clusterid.x;")

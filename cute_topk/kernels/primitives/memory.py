@@ -95,3 +95,27 @@ def copy_or_zero(target: Int32, source: Int64, present: Any, size: int = 16, whe
     """Start copying 4, 8 or 16 aligned bytes to shared memory. Unless `present`, it reads nothing and writes zeros."""
     text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
     statement(text, target, source, pick(present, size, 0), when=when)
+
+
+def load_words_if(when: Any, address: Any, count: int) -> list[Int32]:
+    """1, 2 or 4 aligned 32-bit words; zeros, and no access, unless `when`."""
+    text = f"ld.{_space(address)}.{_words(count)} {registers(0, count)}, [${2 * count}];"
+    return statement(text, *[0] * count, address, results=[Int32] * count, tied=count, when=when)
+
+
+def copy_part_async(target: Int32, source: Int64, size: Int32) -> None:
+    """Start copying the first bytes of an aligned 16, if any. The rest is not read."""
+    statement("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, size, when=size > 0)
+
+
+def fetch_add_global(address: Int64, amount: Int64, order: str) -> Int64:
+    """Add to a 64-bit counter that the whole GPU shares; returns what it was."""
+    return statement(f"atom.{order}.gpu.global.add.u64 $0, [$1], $2;", address, amount, results=[Int64])[0]
+
+
+def set_bits(address: Any, bits: Any, when: Any = None) -> None:
+    statement(f"red.relaxed.gpu.{_space(address)}.or.b32 [$0], $1;", address, bits, when=when)
+
+
+def read_clock() -> Int32:
+    return statement("mov.u32 $0, %clock;", results=[Int32])[0]

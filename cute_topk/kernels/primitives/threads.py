@@ -94,3 +94,8 @@ def set_registers(count: int, at_launch: int) -> None:
 def any_at_named(barrier: Any, threads: int, condition: Boolean) -> Boolean:
     """`sync_named` that also tells whether any of those threads' condition holds."""
     return statement(f"bar.red.or.pred $0, $1, {threads}, $2;", barrier, Boolean(condition), results=[Boolean])[0]
+
+
+def count_in_block(condition: Boolean) -> Int32:
+    """A block barrier that also counts the threads whose condition holds."""
+    return statement("bar.red.popc.u32 $0, 0, $1;", Boolean(condition), results=[Int32])[0]

@@ -1,9 +1,9 @@
 """What the top-k kernels are told at each launch. Imports no compiler."""
 
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
-from ..contract import I32, I64, Address, Column
+from ..contract import F32, I32, I64, Address, Column
 
 
 class OnNan(IntEnum):
@@ -58,3 +58,38 @@ class Problem(NamedTuple):
     k: I32
     on_nan: I32
     outputs: Outputs
+
+
+class Division(NamedTuple):
+    """How the work is shared out, as lengths in scores. `config.choose` fills it in from the tuning table."""
+
+    unsampled: I32  # a row this short is ranked whole
+    alone: I32  # one this short is left to one block
+    sample_span: I32  # log2 of the length that one draw of samples serves, if a single block ends up with the survivors
+    team_sample_span: I32  # the same if they stay spread over a cluster
+    prefetched_bytes: I32  # of its first row, that a block asks for before it knows the length
+    quota: I32  # survivors that a dealt block may put in the workspace; 0: blocks are never dealt
+    deal_slope: F32  # they are dealt if the longest row exceeds slope * all rows + margin, these three in units of 1,024 scores
+    deal_margin: F32
+    deal_rate: F32  # the most blocks that a row gets for each such unit
+
+
+class Event(IntFlag):
+    """The rare paths. A kernel records those that it takes if it is given a `trace`."""
+
+    DEALT = 1
+    CROWDED_SAMPLE = 2
+    LIST_FULL = 4
+    MERGED_IN_BATCHES = 8
+    TOO_FEW = 16
+    LAST_RESORT = 32
+    NARROWED = 64
+
+
+class Arguments(NamedTuple):
+    problem: Problem
+    division: Division
+    seed: I32
+    headers: Address  # of the workspace: 8 bytes a row, zero before and after each launch
+    lists: Address  # of the workspace: `quota` entries for each block
+    trace: Address  # 0, or a word for Events followed by room for `config.PHASES` clock readings a block

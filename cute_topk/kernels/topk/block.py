@@ -1,0 +1,31 @@
+"""What every phase needs to know of the block that runs it."""
+
+from typing import Any
+
+from cutlass import Int32, Int64, cute
+
+from ..primitives.memory import read_clock, set_bits, shared_base, store
+from ..primitives.threads import across_warp, thread
+from ..primitives.tracing import Fixed
+from .arguments import Arguments, Event
+from .config import PHASES, Layout, TopKConfig
+
+
+class Block(Fixed):
+    def __init__(self, config: TopKConfig, arguments: Arguments) -> None:
+        self.config, self.threads = config, config.threads
+        self.problem, self.division, self.k = arguments.problem, arguments.division, arguments.problem.k
+        self.seed, self.headers, self.lists, self.trace = arguments.seed, arguments.headers, arguments.lists, arguments.trace
+        self.index = cute.arch.block_idx()[0]
+        # The reduction hides the address from ptxas, which would rebuild it from a slow special register in every loop.
+        base = across_warp(shared_base(), "max.u32")
+        self.at: Any = Layout._make(base + offset for offset in config.layout)
+        self.listed, self.list_end, self.winners_placed, self.members_placed = (self.at.listed + 4 * i for i in range(4))
+        self.winners: Int32 = self.at.ring if config.capacity else self.at.list
+
+    def note(self, event: Event, when: Any = True) -> None:
+        set_bits(self.trace, event.value, when=(self.trace != 0) & (thread() == 0) & when)
+
+    def mark(self, phase: str) -> None:
+        if self.config.timed:
+            store(self.trace + Int64(4 + 4 * (self.index * len(PHASES) + PHASES.index(phase))), read_clock(), when=thread() == 0)

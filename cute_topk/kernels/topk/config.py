@@ -1,0 +1,189 @@
+"""The top-k kernels of a signature, their shared memory, and which of them a call takes. Imports no compiler."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from ..contract import Device, KernelConfig, Limits
+from . import tuning
+from .arguments import Arguments, Division
+
+LARGEST_K = 16384
+LARGEST_SAMPLED_K = 4096  # beyond this the survivors would not fit a block, and each pass of the selection reads the row
+FINALISTS = 256  # this few candidates are ranked by comparing all pairs
+TEAM_BINS = 128  # a cluster's histograms cross its network, at about 15 bytes a cycle
+TEAM_MESSAGE_BYTES = 2 * TEAM_BINS
+INBOX_PITCH = TEAM_MESSAGE_BYTES + 16  # keeps the senders' counts in different banks
+LARGEST_CLUSTER = 16
+ENTRY_BYTES = 8  # a score as float32, and its position
+HEADROOM = 1024  # a list must hold this many more than k, or making room in it would gain too little
+LOAD_UNIT = 1024  # scores; keeps the sum of all rows' lengths within 32 bits
+PHASES = ("started", "assigned", "sampled", "floor", "filtered", "merged", "threshold", "placed", "ranked", "written")
+
+
+class Layout(NamedTuple):
+    """Byte offsets in shared memory."""
+
+    listed: int  # 4 words: entries claimed in the list, where a full list ends, winners placed, members of the last range placed
+    job: int  # a dealt block's row, part, parts; later what a header of the workspace held
+    found: int  # where a histogram crosses each of two targets
+    barriers: int  # of the two inboxes, the finalists and the gathered winners
+    loads: int  # for each warp: the total and the greatest length of its rows
+    sums: int  # for each warp, of a running sum
+    spreads: int  # for each warp: its least and greatest score
+    extremes: int  # for each warp: its least and greatest standing
+    bins: int  # then a spare one
+    inboxes: int
+    finalists: int  # at first, each row's window
+    ring: int  # afterwards, the winners' positions
+    list: int  # or the samples, or a whole short row, or the tables that order the winners
+    size: int
+
+
+@dataclass(frozen=True)
+class TopKConfig(KernelConfig):
+    program = "cute_topk.kernels.topk.kernel:top_k"
+    arguments = Arguments
+
+    dtype: str
+    order: str | None
+    modern: bool  # has what came with sm_90: early launches, bulk prefetches, packed bfloat16 comparisons
+    teams: bool  # the blocks of a cluster can share a row
+    warps: int
+    per_sm: int
+    vectors: int
+    stages: int  # chunks that a warp has in flight
+    capacity: int  # of the list; 0 in the kernel for large k, which has none
+    timed: bool = False  # writes the clock to the trace after each phase
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.layout.size
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return self.per_sm
+
+    @property
+    def clustered(self) -> bool:
+        return self.teams
+
+    @property
+    def early_launch(self) -> bool:
+        return self.modern
+
+    @property
+    def score_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def element(self) -> str:
+        """How PTX loads one score."""
+        return "b32" if self.dtype == "float32" else "u16"
+
+    @property
+    def vector_scores(self) -> int:
+        return 16 // self.score_bytes
+
+    @property
+    def bins(self) -> int:
+        return 2 * self.threads
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.threads * self.vectors * 16
+
+    @property
+    def most_draws(self) -> int:
+        """Samples wait in the list."""
+        return 1 << (self.capacity * ENTRY_BYTES // (16 * self.threads)).bit_length() - 1
+
+    @property
+    def layout(self) -> Layout:
+        sizes = (
+            *(16, 32, 32, 32),
+            *(8 * self.warps, 4 * self.warps, 8 * self.warps, 16 * self.warps),
+            4 * self.bins + 16,
+            2 * LARGEST_CLUSTER * INBOX_PITCH * self.teams,
+            8 * max(FINALISTS, self.threads),
+        )
+        small = list(accumulate(sizes, initial=0))
+        ring = -(-small.pop() // 128) * 128
+        winners = 4 * LARGEST_SAMPLED_K * (2 if self.teams and self.order else 1)  # the leader also receives the others'
+        after_ring = ring + max(self.stages * self.stage_bytes, winners if self.capacity else 0)
+        return Layout._make([*small, ring, after_ring, after_ring + (ENTRY_BYTES * self.capacity or 4 * LARGEST_K)])
+
+
+def _fitted(dtype: str, order: str | None, sampled: bool, tier: tuning.Tier, limits: Limits) -> TopKConfig | None:
+    """The tier's kernel with as much of its ring and list as there is room for, if that is enough."""
+    teams, room = limits.clusters and tier.blocks_per_sm == 1, limits.shared_bytes(tier.blocks_per_sm)
+    capacities = range(tier.capacity, LARGEST_SAMPLED_K + HEADROOM - 1, -512) if sampled else [0]
+    for vectors in range(tier.vectors[dtype == "float32"], 0, -1):
+        for stages in range(tier.ring_bytes // (tier.threads * vectors * 16), 1, -1):
+            for capacity in capacities if vectors != 3 else []:  # a chunk is a power of two
+                config = TopKConfig(dtype, order, limits.clusters, teams, tier.threads // 32, tier.blocks_per_sm, vectors, stages, capacity)
+                if config.shared_bytes <= room:
+                    return config
+    return None
+
+
+def variants(dtype: str, k: int, order: str | None, limits: Limits, tiers: tuning.Table | None = None) -> tuple[TopKConfig, ...]:
+    """One kernel for each tier that fits, or a single one for large k."""
+    sampled, tiers = k <= LARGEST_SAMPLED_K, tiers or tuning.table(limits.arch)
+    configs = (_fitted(dtype, order, sampled, tier, limits) for tier in (tiers if sampled else tiers[:1]))
+    return tuple(config for config in configs if config is not None)
+
+
+class Choice(NamedTuple):
+    config: TopKConfig
+    blocks: int
+    cluster: int
+    division: Division
+
+    @property
+    def list_bytes(self) -> int:
+        """Of the workspace."""
+        return self.blocks * self.division.quota * ENTRY_BYTES
+
+
+def choose(
+    configs: tuple[TopKConfig, ...], device: Device, rows: int, width: int, k: int, may_deal: bool = True, tiers: tuning.Table | None = None
+) -> Choice:
+    """The first kernel that runs all rows in one wave, in the largest clusters that do. Without `may_deal` it needs no workspace."""
+    config = next((config for config in configs if rows <= config.per_sm * device.sm_count), None)
+    if config is None:
+        config = configs[min(1, len(configs) - 1)]
+    elif config.per_sm == 1 and len(configs) > 1 and 2 * rows > device.sm_count:
+        config = configs[1]  # too few blocks would be spare to even out rows of mixed lengths
+    tier = next(tier for tier in tiers or tuning.table(device.limits.arch) if tier.blocks_per_sm == config.per_sm)
+    division = _division(config, tier, k)
+
+    cluster, wave = 1, config.per_sm * device.sm_count
+    if config.teams and width > division.alone:
+        cluster, wave = next(((size, count) for size, count in device.waves if count >= rows), (cluster, wave))
+    blocks, margin = cluster * wave, cluster * tier.deal_cost_bytes / config.score_bytes
+    if not (may_deal and config.capacity and rows < blocks and rows <= config.threads and width > max(margin, division.alone)):
+        return Choice(config, cluster * rows, cluster, division)
+    dealing = division._replace(
+        quota=max(LARGEST_SAMPLED_K, k + HEADROOM),
+        deal_slope=cluster / min(tier.readers, blocks),
+        deal_margin=margin / LOAD_UNIT,
+        deal_rate=LOAD_UNIT * config.score_bytes / tier.share_bytes,
+    )
+    return Choice(config, blocks, cluster, dealing)
+
+
+def _division(config: TopKConfig, tier: tuning.Tier, k: int) -> Division:
+    def span(samples_in_top: int) -> int:
+        return round(math.log2(config.threads * config.vector_scores * k / samples_in_top)) if samples_in_top else 31
+
+    resident = config.capacity * ENTRY_BYTES // config.score_bytes - config.vector_scores  # less what misalignment may waste
+    unsampled = min(tier.unsampled, resident) if config.capacity else 0
+    alone = max(tier.alone_bytes // config.score_bytes, unsampled, k)
+    spans = max(span(tier.samples_in_top), 15), max(span(tier.team_samples_in_top), 15)
+    return Division(unsampled, alone, *spans, tier.prefetched_bytes * config.modern, 0, 0.0, 0.0, 0.0)

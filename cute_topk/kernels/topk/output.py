@@ -1,0 +1,86 @@
+"""Writing a block's share of the winners, mapped as the caller asked."""
+
+from typing import Any
+
+from cutlass import Boolean, Int32, Int64, cute
+
+from ..primitives.arithmetic import INT_MAX, INT_MIN, below, divide, pick, smaller
+from ..primitives.memory import load, load_if, load_wide_column, prefetch, store, store_narrow
+from ..primitives.threads import thread
+from .arguments import Matrix, Outputs
+from .assignment import Job
+from .block import Block
+from .placement import Share
+
+_GROUP = 4  # winners whose table entries and scores a thread fetches at once
+_MINUS_INFINITY = {"float32": -0x800000, "bfloat16": 0xFF80, "float16": 0xFC00}
+_LINE_BYTES = 128
+
+
+def _table_row(outputs: Outputs, row: Int32) -> tuple[Int64, Int32]:
+    """The address and the width of the row's page table. A request out of range has an empty one."""
+    request = load_wide_column(outputs.requests, row, otherwise=divide(row, outputs.rows_per_request))
+    known = (request >= 0) & (request < Int64(outputs.table_rows))
+    return outputs.table.address + request * outputs.table.pitch, pick(known, outputs.table_width, 0)
+
+
+@cute.jit
+def prefetch_table(block: Block, job: Job) -> None:
+    """One line a thread, so that `write` finds the page table in the L2 cache. A table of tiny pages is too long to be worth it."""
+    outputs = block.problem.outputs
+    if outputs.table.address != 0:
+        table, width = _table_row(outputs, job.row)
+        entry = (thread() * job.parts + job.part) * (_LINE_BYTES // 4)
+        prefetch(table + Int64(entry * 4), when=entry < smaller(width, divide(job.length, outputs.page_size) + 1))
+
+
+@cute.jit
+def write(block: Block, job: Job, share: Share, spoiled: Boolean) -> None:
+    """A position of -1 is an empty slot. A `spoiled` row selects position 0 throughout."""
+    outputs = block.problem.outputs
+    extras = outputs.offsets.address | outputs.table.address | outputs.values.address | outputs.positions.address
+    if (extras == 0) & (outputs.wide == 0) & ((outputs.fill == -1) | (job.length >= block.k)) & ~spoiled:
+        target = _slot(outputs.indices, job.row, share.first, 4)
+        for i in range(thread(), share.count, 2 * block.threads, unroll=1):
+            second = load_if(i + block.threads < share.count, block.winners + (i + block.threads) * 4, 0)
+            store(target + Int64(i * 4), load(block.winners + i * 4))
+            store(target + Int64(i * 4) + block.threads * 4, second, when=i + block.threads < share.count)
+    else:
+        table, width = _table_row(outputs, job.row)
+        offset = load_wide_column(outputs.offsets, job.row)
+        for i in range(thread(), share.count, _GROUP * block.threads, unroll=1):
+            _write_group(block, job, share, i, spoiled, table, width, offset)
+
+
+def _write_group(block: Block, job: Job, share: Share, first: Int32, spoiled: Boolean, table: Int64, width: Int32, offset: Int64) -> None:
+    outputs, config = block.problem.outputs, block.config
+    paged, scored = outputs.table.address != 0, outputs.values.address != 0
+    fetched = []
+    for i in (first + j * block.threads for j in range(_GROUP)):
+        position = load_if((i < share.count) & ~spoiled, block.winners + i * 4, pick(i < share.count, 0, -1))
+        page = divide(position, outputs.page_size)
+        entry = load_if(paged & (position >= 0) & below(page, width), table + Int64(page) * 4, -1)
+        source = job.scores + Int64(position) * config.score_bytes
+        fetched.append(
+            (i, position, page, entry, load_if(scored & (position >= 0), source, _MINUS_INFINITY[config.dtype], element=config.element))
+        )
+
+    for i, position, page, entry, score in fetched:
+        slot, present = share.first + i, i < share.count
+        index = pick(paged, Int64(entry - page) * Int64(outputs.page_size), offset) + Int64(position)
+        fits = pick(outputs.wide != 0, Int32(index >= offset), Int32((index >= offset) & (index >= INT_MIN) & (index <= INT_MAX))) != 0
+        index = pick((position >= 0) & (~paged | (entry >= 0)) & fits, index, outputs.fill)
+        _write_integer(outputs.indices, outputs.wide, job.row, slot, index, present)
+        unmapped = pick(position >= 0, Int64(position), outputs.fill)
+        _write_integer(outputs.positions, outputs.wide_positions, job.row, slot, unmapped, present & (outputs.positions.address != 0))
+        store_narrow(_slot(outputs.values, job.row, slot, config.score_bytes), score, 8 * config.score_bytes, when=present & scored)
+
+
+def _slot(matrix: Matrix, row: Int32, slot: Int32, size: Any) -> Int64:
+    return matrix.address + Int64(row) * matrix.pitch + Int64(slot * size)
+
+
+def _write_integer(matrix: Matrix, wide: Int32, row: Int32, slot: Int32, value: Int64, when: Boolean) -> None:
+    target = _slot(matrix, row, slot, 4 + 4 * wide)
+    store(target, Int32(value), when=when & (wide == 0))
+    store(target, Int32(value), Int32(value >> 32), when=when & (wide != 0))

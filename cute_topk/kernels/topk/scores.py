@@ -1,0 +1,102 @@
+"""How scores are compared.
+
+A *key* is an Int32 that sorts as its score does: both zeros have key 0, and every NaN has the one key above +inf.
+A *standing* is an Int64 made of a key and a position, so that no two scores of a row tie: the lower position stands higher.
+Hot loops avoid both. They compare whole words of scores with a *bound*, and keep the answers as one bit a score.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..primitives import halves
+from ..primitives.arithmetic import INT_MAX, INT_MIN, join_words, pick, smaller
+from ..primitives.asm import as_bits, as_float
+from ..primitives.mma import unpack
+from .config import TopKConfig
+
+INFINITY_KEY = 0x7F800000
+NAN_KEY = 0x7F810000  # one step of bfloat16 further, so that it also stands apart in a key's upper half
+
+PTX_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+
+
+def key_of(score: Float32) -> Int32:
+    bits = as_bits(score)
+    magnitude = bits & INT_MAX
+    return pick(magnitude > INFINITY_KEY, NAN_KEY, pick(bits < 0, -magnitude, magnitude))
+
+
+def score_of(key: Int32) -> Float32:
+    return as_float(pick(key < 0, INT_MIN - key, key))
+
+
+def standing_of(score: Float32, position: Int32) -> Int64:
+    return join_words(~position, key_of(score))
+
+
+def lowest_standing(key: Any) -> Int64:
+    return join_words(0, key)
+
+
+def highest_standing(key: Any) -> Int64:
+    return join_words(-1, key)
+
+
+def key_in(standing: Int64) -> Int32:
+    return Int32(standing >> 32)
+
+
+def position_in(standing: Int64) -> Int32:
+    """For a standing that only bounds a range, the last position that reaches it."""
+    return pick(Int32(standing) < 0, ~Int32(standing), INT_MAX)
+
+
+def unpacked(dtype: str, words: Sequence[Int32]) -> list[Float32]:
+    if dtype == "float32":
+        return [as_float(word) for word in words]
+    return [score for word in words for score in unpack(PTX_TYPES[dtype], word)]
+
+
+def bound_above(dtype: str, key: Int32) -> Int32:
+    """The word that `exceeding` needs to find the scores with a greater key.
+
+    That comparison holds if either side is NaN. So NaN scores exceed every bound, and every score exceeds the key below -inf,
+    whose bound is a NaN. But nothing may exceed NAN_KEY: that case is the caller's.
+    """
+    key = smaller(key, INFINITY_KEY)
+    if dtype == "float32":
+        return as_bits(score_of(key))
+    if dtype == "float16":
+        return halves.float16_below(score_of(key)) * 0x10001
+    upper = key >> 16
+    return pick(upper < 0, 0x8000 - upper, upper) * 0x10001
+
+
+def exceeding(config: TopKConfig, words: Sequence[Int32], bound: Int32) -> Int32:
+    """Bit j answers for word j. Of 16-bit scores it answers for the word's first, and bit 16 + j for its second."""
+    unit = 1 if config.dtype == "float32" else 0x10001
+    masks = [Int32(0), Int32(0)]  # two chains, to halve the latency
+    for j, word in enumerate(words):
+        masks[j % 2] |= halves.greater_or_nan(PTX_TYPES[config.dtype], word, bound, config.modern) & _signed(unit << j)
+    return masks[0] | masks[1]
+
+
+def mask_bit(dtype: str, score: int) -> int:
+    """The bit that stands for the thread's n-th score."""
+    return _signed(1 << (score if dtype == "float32" else score // 2 + score % 2 * 16))
+
+
+def is_one_value(dtype: str, low: Int32, high: Int32) -> Boolean:
+    """Whether at most one score of the dtype has a key in this range."""
+    if dtype == "bfloat16":
+        return (high >> 16) <= ((low + 0xFFFF) >> 16)
+    if dtype == "float16":
+        [greatest, _], [least, _] = (unpack("f16", halves.float16_below(score_of(key))) for key in (high, -low))
+        return (low == high) | (greatest <= -least)
+    return low == high
+
+
+def _signed(word: int) -> int:
+    return word - (word >> 31 << 32)

@@ -1,0 +1,118 @@
+"""Reads a row in *chunks*: a few aligned vectors for each lane of one warp.
+
+A thread reads back only what it copied itself, so a stream needs no barrier. Chunks begin at the 16-byte boundary at or before
+the row's first score; `valid` masks what precedes that score, and nothing past the last one is read.
+"""
+
+from cutlass import Float32, Int32, Int64, cute, range_constexpr
+
+from ..primitives.arithmetic import clamp, divide, pick, shift_right, top_bit, widen
+from ..primitives.memory import commit_copies, copy_async, copy_part_async, load, load_words
+from ..primitives.threads import from_lane, lane, warp
+from ..primitives.tracing import Fixed
+from .assignment import Job
+from .block import Block
+from .scores import unpacked
+
+VECTOR_PITCH = 32 * 16  # bytes between a thread's vectors
+
+
+class Chunks(Fixed):
+    """One row, cut into chunks of `vectors` vectors a thread."""
+
+    def __init__(self, block: Block, job: Job, vectors: int) -> None:
+        config = block.config
+        self.dtype, self.score_bytes, self.vector_scores = config.dtype, config.score_bytes, config.vector_scores
+        self.element = config.element
+        self.vectors, self.bytes, self.scores = vectors, vectors * VECTOR_PITCH, vectors * 32 * config.vector_scores
+        self.base, self.skew = job.scores & -16, divide(Int32(job.scores) & 15, self.score_bytes)
+        self.end = job.length + self.skew  # unsigned
+        self.count, self.whole = divide(self.end + (self.scores - 1), self.scores), divide(self.end, self.scores)
+
+    def first_position(self, chunk: Int32) -> Int32:
+        """Of this thread's scores."""
+        return chunk * self.scores + lane() * self.vector_scores - self.skew
+
+    def _left(self, chunk: Int32) -> Int32:
+        """How many scores the row has from this thread's first in its last chunk."""
+        return self.end - chunk * self.scores - lane() * self.vector_scores
+
+    @cute.jit
+    def fetch(self, chunk: Int32, slot: Int32) -> None:
+        """Start copying this thread's vectors of a chunk, if the row has such a chunk."""
+        source = self.base + Int64(lane() * 16) + widen(chunk) * self.bytes
+        if chunk < self.whole:
+            for vector in range_constexpr(self.vectors):
+                copy_async(slot + vector * VECTOR_PITCH, source + vector * VECTOR_PITCH)
+        elif chunk < self.count:
+            for vector in range_constexpr(self.vectors):
+                size = clamp(self._left(chunk) * self.score_bytes - vector * VECTOR_PITCH, 0, 16)
+                copy_part_async(slot + vector * VECTOR_PITCH, source + vector * VECTOR_PITCH, size)
+
+    def read(self, slot: Int32) -> list[Int32]:
+        return [word for vector in range(self.vectors) for word in load_words(slot + vector * VECTOR_PITCH, 4)]
+
+    @cute.jit
+    def valid(self, chunk: Int32) -> Int32:
+        """The bits, as `scores.exceeding` numbers them, of this thread's scores that belong to the row."""
+        mask = Int32(-1)
+        if (chunk >= self.whole) | ((chunk == 0) & (self.skew != 0)):
+            # The shuffle keeps this a branch. Plain arithmetic would be flattened into the caller's loop.
+            left = pick(chunk >= self.whole, self._left(from_lane(chunk, 0)), self.scores)
+            mask = Int32(0)
+            for vector in range_constexpr(self.vectors):
+                mask |= self._leading(clamp(left - vector * 32 * self.vector_scores, 0, self.vector_scores)) << 4 * vector
+            mask &= ~self._leading(pick((chunk | lane()) == 0, self.skew, 0))
+        return mask
+
+    def _leading(self, count: Int32) -> Int32:
+        """The bits of a vector's first scores."""
+        if self.score_bytes == 4:
+            return (Int32(1) << count) - 1
+        return ((Int32(1) << ((count + 1) >> 1)) - 1) | ((Int32(1) << (count >> 1)) - 1) << 16
+
+    def take(self, mask: Int32) -> tuple[Int32, Int32]:
+        """Clear one bit of a mask. Returns the rest, and how far that bit's score lies past the thread's first."""
+        bit = top_bit(mask)
+        # One product lays copies of the bit's number side by side, and the mask keeps each of its fields where it belongs:
+        # the word within the vector, the vector, and of 16-bit scores the half.
+        offset = bit * 0x21 & 0x183 if self.score_bytes == 4 else shift_right(bit * 0x421 & 0x3070, 4)
+        return mask ^ (Int32(1) << bit), offset
+
+    def offset(self, score: int) -> int:
+        """How far the thread's n-th score lies past its first."""
+        return score // self.vector_scores * 32 * self.vector_scores + score % self.vector_scores
+
+    def stored(self, slot: Int32, offset: Int32) -> Int32:
+        """One score as it was copied; `widened` makes a number of it."""
+        return load(slot + offset * self.score_bytes, element=self.element)
+
+    def widened(self, stored: Int32) -> Float32:
+        return unpacked(self.dtype, [stored])[0]
+
+
+class Ring(Fixed):
+    """A warp's share of a row, passing through a few slots of shared memory.
+
+    Chunks go round the row's blocks before they go round a block's warps, so that a run of high scores is shared out.
+    """
+
+    def __init__(self, block: Block, job: Job) -> None:
+        config = block.config
+        self.chunks, self.stages, self.stage_bytes = Chunks(block, job, config.vectors), config.stages, config.stage_bytes
+        self.first_chunk, self.stride = warp() * job.parts + job.part, job.parts * config.warps
+        self.first_slot = block.at.ring + warp() * self.chunks.bytes + lane() * 16
+
+    @cute.jit
+    def fill(self) -> None:
+        """Commits one group of copies for each stage."""
+        for stage in range(self.stages, unroll=1):
+            self.chunks.fetch(self.first_chunk + stage * self.stride, self.first_slot + stage * self.stage_bytes)
+            commit_copies()
+
+    def advance(self, chunk: Int32, slot: Int32) -> tuple[Int32, Int32]:
+        """Refill the slot of a chunk that is done with; returns the next chunk and its slot."""
+        self.chunks.fetch(chunk + self.stages * self.stride, slot)
+        commit_copies()
+        wraps = slot == self.first_slot + (self.stages - 1) * self.stage_bytes
+        return chunk + self.stride, pick(wraps, self.first_slot, slot + self.stage_bytes)

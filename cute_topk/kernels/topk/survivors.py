@@ -1,0 +1,90 @@
+"""Listing the scores that reach the floor, in one read of the row.
+
+The list always holds every score seen so far that stands at or above the floor. When it is full, the block keeps the best k or
+so, raises the floor to the least of them and goes on where it stopped.
+"""
+
+from cutlass import Boolean, Int32, Int64, cute
+
+from ..primitives.arithmetic import count_bits, divide, pick, smaller
+from ..primitives.asm import as_float
+from ..primitives.memory import await_copies, fetch_add, load, load_words_if, store
+from ..primitives.threads import any_in_block, any_in_warp, sync_block, thread
+from .arguments import Event
+from .block import Block
+from .candidates import Survivors
+from .config import ENTRY_BYTES, FINALISTS
+from .scores import NAN_KEY, bound_above, exceeding, key_in, position_in, standing_of
+from .stream import Chunks, Ring
+from .team import Team
+from .threshold import Threshold, narrow
+
+
+@cute.jit
+def collect(block: Block, ring: Ring, floor: Int64, room: Int32) -> Int32:
+    """Returns how many survive. Scores equal to the floor's are kept through the end of the chunk that holds its position."""
+    config, chunks = block.config, ring.chunks
+    chunk, slot, unlisted = ring.first_chunk, ring.first_slot, Int32(-1)
+    full = Boolean(True)
+    while full:
+        key, last_with_ties = key_in(floor), divide(position_in(floor) + chunks.skew, chunks.scores)
+        with_ties, without_ties = bound_above(config.dtype, key - 1), bound_above(config.dtype, key)
+        end = pick(key >= NAN_KEY, smaller(chunks.count, last_with_ties + 1), chunks.count)
+        stalled = Boolean(False)
+        while (chunk < end) & ~stalled:
+            await_copies(ring.stages - 1)
+            hits = exceeding(config, chunks.read(slot), pick(chunk <= last_with_ties, with_ties, without_ties))
+            refused = _append(block, chunks, chunk, slot, hits & chunks.valid(chunk) & unlisted, room)
+            stalled, unlisted = any_in_warp(refused), Int32(-1)
+            if stalled:
+                unlisted = pick(refused, -1, 0)  # the warp takes this chunk up again, for the threads that found no room
+            else:
+                chunk, slot = ring.advance(chunk, slot)
+        full = any_in_block(stalled)
+        if full:
+            block.note(Event.LIST_FULL)
+            floor = make_room(block, load(block.list_end))
+    await_copies()
+    return load(block.listed)
+
+
+@cute.jit
+def _append(block: Block, chunks: Chunks, chunk: Int32, slot: Int32, hits: Int32, room: Int32) -> Boolean:
+    """List all the thread's hits, or else none. Returns whether they were refused."""
+    refused = Boolean(False)
+    if hits != 0:
+        wanted, first = count_bits(hits), chunks.first_position(chunk)
+        index = fetch_add(block.listed, wanted)
+        hits, offset = chunks.take(hits)
+        stored = chunks.stored(slot, offset)
+        refused = index + wanted > room
+        if refused:
+            store(block.list_end, index, when=index <= room)  # true of the first thread to be refused, and of no other
+        else:
+            # Threads whose scores all hit would store to one bank in step. Each starts at another of its entries instead.
+            most = chunks.scores // 32
+            entries, turn = block.at.list + index * ENTRY_BYTES, Int32(0)
+            twist = pick(wanted == most, (thread() & most - 1) * ENTRY_BYTES, 0)
+            while hits != 0:  # each is stored one turn late, which hides the latency of reading it
+                earlier, position = stored, first + offset
+                hits, offset = chunks.take(hits)
+                stored = chunks.stored(slot, offset)
+                store(entries + (turn ^ twist), chunks.widened(earlier), position)
+                turn += ENTRY_BYTES
+            store(entries + (turn ^ twist), chunks.widened(stored), first + offset)
+    return refused
+
+
+@cute.jit
+def make_room(block: Block, count: Int32) -> Int64:
+    """Keep the best k of the list's entries and at most FINALISTS more. Returns a standing that just those reach."""
+    floor = narrow(block, Team(block), Survivors(block, count), Threshold.everything(block.k), FINALISTS).low
+    store(block.listed, 0, when=thread() == 0)
+    for first in range(0, count, block.threads, unroll=1):
+        index = first + thread()
+        bits, position = load_words_if(index < count, block.at.list + index * ENTRY_BYTES, 2)
+        sync_block()  # entries only move down, to places that have been read by now
+        if (index < count) & (standing_of(as_float(bits), position) >= floor):
+            store(block.at.list + fetch_add(block.listed, 1) * ENTRY_BYTES, bits, position)
+    sync_block()
+    return floor

@@ -1,0 +1,40 @@
+"""The measured choices, one table per GPU generation. `python -m bench tune` measures a new one. Imports no compiler."""
+
+from dataclasses import dataclass
+
+from ..contract import KIB
+
+
+@dataclass(frozen=True)
+class Tier:
+    """One kernel, for up to `blocks_per_sm` rows on every SM. The first five fields are compiled in."""
+
+    blocks_per_sm: int
+    threads: int
+    vectors: tuple[int, int]  # 16-byte vectors that a thread takes from each chunk, of 16-bit and of 32-bit scores
+    ring_bytes: int  # loads in flight, where shared memory allows
+    capacity: int  # survivors that a block can hold, likewise
+    unsampled: int  # scores up to which ranking a whole row beats sampling it first
+    alone_bytes: int  # up to which one block is faster than several
+    samples_in_top: int  # how many sampled scores should belong to the top k, if one block ends up with the survivors
+    team_samples_in_top: int  # the same for a cluster, to which spare survivors matter less
+    prefetched_bytes: int
+    readers: int  # blocks that together saturate the memory
+    deal_cost_bytes: int  # what a block could read in the time that merging through the workspace adds
+    share_bytes: int  # the least that is worth dealing a block for
+
+
+Table = tuple[Tier, ...]
+
+SM_90 = (
+    Tier(1, 512, (4, 4), 96 * KIB, 12288, 12288, 32 * KIB, 24, 12, 16 * KIB, 72, 96 * KIB, 16 * KIB),
+    Tier(2, 512, (2, 2), 32 * KIB, 8192, 8192, 64 * KIB, 24, 24, 16 * KIB, 160, 48 * KIB, 32 * KIB),
+    Tier(3, 256, (2, 2), 24 * KIB, 5632, 8192, 64 * KIB, 24, 24, 0, 240, 48 * KIB, 32 * KIB),
+)
+
+_TABLES = {"sm_90a": SM_90}
+
+
+def table(arch: str) -> Table:
+    """A generation that nobody has measured takes Hopper's table, cut to its shared memory."""
+    return _TABLES.get(arch, SM_90)

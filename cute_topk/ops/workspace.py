@@ -1,0 +1,88 @@
+"""The global memory through which dealt top-k blocks merge their lists.
+
+Two launches that may overlap must never share it. So each stream has its own for eager calls, and each captured launch has its
+own, since a graph may be replayed on any stream beside anything else.
+
+*Headers* must be zero when a launch begins, and the launch leaves them so. They come from a small slab that is zeroed once.
+*Lists* need no preparation, so PyTorch's allocator can lend them: in a graph, from the graph's own pool.
+"""
+
+import threading
+from typing import NamedTuple
+
+import torch
+
+from .. import jit
+from ..kernels.contract import Device
+
+HEADER_BYTES = 8  # for each row
+MOST_ROWS = 512
+MOST_LIST_BYTES = 12 << 20  # a launch that would need more does not deal its blocks
+_SLAB_BYTES = 4 << 20  # serves 4,000 captured launches of 128 rows; later ones zero their headers in the graph
+_KEPT_STREAMS = 2  # with the slab, 28 MiB; eager calls on further streams borrow their lists
+
+
+class Workspace(NamedTuple):
+    headers: int
+    lists: int
+    tensors: tuple[torch.Tensor, ...]  # to be held until the launch is in its stream
+
+
+class _Pool:
+    """One GPU's slab, and the workspaces that its streams keep."""
+
+    def __init__(self, device: Device) -> None:
+        self.place = torch.device("cuda", device.index) if torch.cuda.is_available() else torch.device("cpu")
+        self.next_header = jit.allocate_zeroed(device, _SLAB_BYTES)
+        self.slab_end = self.next_header + _SLAB_BYTES
+        self.kept: dict[int, Workspace] = {}
+        self.stream_headers: dict[int, int] = {}
+
+    def new_headers(self, rows: int) -> int:
+        """0 once the slab is used up."""
+        address, end = self.next_header, self.next_header + rows * HEADER_BYTES
+        if end > self.slab_end:
+            return 0
+        self.next_header = end
+        return address
+
+    def new_lists(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.place)
+
+    def borrow(self, headers: int, rows: int, list_bytes: int) -> Workspace:
+        lists = self.new_lists(list_bytes)
+        if headers:
+            return Workspace(headers, lists.data_ptr(), (lists,))
+        zeros = torch.zeros(rows * HEADER_BYTES, dtype=torch.uint8, device=self.place)
+        return Workspace(zeros.data_ptr(), lists.data_ptr(), (lists, zeros))
+
+    def for_stream(self, stream: int, rows: int, list_bytes: int) -> Workspace:
+        if stream not in self.stream_headers:
+            self.stream_headers[stream] = self.new_headers(MOST_ROWS)
+        headers = self.stream_headers[stream]
+        if not headers or len(self.kept) >= _KEPT_STREAMS:
+            return self.borrow(headers, rows, list_bytes)
+        lists = self.new_lists(MOST_LIST_BYTES)
+        return self.kept.setdefault(stream, Workspace(headers, lists.data_ptr(), (lists,)))
+
+
+_pools: dict[int, _Pool] = {}
+_lock = threading.Lock()
+
+
+def acquire(device: Device, rows: int, list_bytes: int) -> Workspace:
+    """A workspace for one launch on the device's current stream."""
+    capturing, stream, pool = jit.is_capturing(device), jit.current_stream(device), _pools.get(device.index)
+    if pool is not None and not capturing and stream in pool.kept:
+        return pool.kept[stream]
+    with _lock:
+        if device.index not in _pools:
+            _pools[device.index] = _Pool(device)
+        pool = _pools[device.index]
+        return pool.borrow(pool.new_headers(rows), rows, list_bytes) if capturing else pool.for_stream(stream, rows, list_bytes)
+
+
+def prepare(device: Device) -> None:
+    """Allocate now what eager calls on the current stream will need."""
+    if not jit.is_capturing(device):
+        acquire(device, 1, 0)
