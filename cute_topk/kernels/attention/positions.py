@@ -11,9 +11,9 @@ pipeline can take each step a tile ahead of the next and never wait:
 
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Int32, Int64, cute
 
-from ..primitives.arithmetic import INT_MAX, below, clamp, divide, larger, multiply_high, pick, shift_right, smaller, widen
+from ..primitives.arithmetic import INT_MAX, below, clamp, divide, larger, multiply_high, pick, shift_right, smaller, top_bit, widen
 from ..primitives.memory import load_column, load_if
 from .arguments import Rows, Source
 
@@ -46,10 +46,14 @@ class Place(NamedTuple):
     row: Int32
 
 
+@cute.jit
 def divisor(value: Int32) -> Divisor:
-    """Zero, which an absent source holds, counts as one."""
+    """Zero, which an absent source holds, counts as one. A division takes 200 cycles, so powers of two go round it."""
     value = larger(value, 1)
-    return Divisor(value, divide(Int32(-1), value))
+    inverse = shift_right(Int32(-1), top_bit(value))
+    if value & (value - 1) != 0:
+        inverse = divide(Int32(-1), value)
+    return Divisor(value, inverse)
 
 
 def split(number: Int32, by: Divisor) -> tuple[Int32, Int32]:
@@ -65,29 +69,47 @@ def _product(a: Int32, b: Int32) -> Int32:
     return Int32(smaller(widen(a) * widen(b), Int64(INT_MAX)))
 
 
-def find_entries(source: Source, token: Int32) -> Entries:
-    """Reads the token's count, bounds and request. An absent source has no entries."""
-    table, selected, paged = source.table, source.indices != 0, source.table.address != 0
-    span, page_size = divisor(source.span), divisor(source.page_size)
-    request = load_column(table.requests, token, divide(token, larger(table.tokens_per_row, 1)))
-    listed = load_column(source.counts, token, source.k)
-    start, end = load_column(source.starts, token), load_column(source.ends, token, INT_MAX)
+def find_list(source: Source, token: Int32) -> Entries:
+    """Enough for `load_index`, at the cost of a few instructions and no load. `find_bounds` adds the rest."""
+    selected, span = source.indices != 0, divisor(pick(source.indices != 0, source.span, 1))
+    indices, none = source.indices + widen(token) * source.index_stride, Int32(0)
+    return Entries(none, none, none, indices, pick(selected, source.k, 0), Int64(0), source.pages, span, page_size=span)
 
-    reachable = pick(paged, pick(below(request, table.rows), table.width, 0), source.pages)
+
+@cute.jit
+def _load_bounds(source: Source, token: Int32) -> tuple[Int32, Int32, Int32]:
+    """The token's count, start and end."""
+    listed, start, end = source.k, Int32(0), Int32(INT_MAX)
+    if source.counts.address | source.ends.address != 0:  # a window has both of its bounds
+        listed, start, end = load_column(source.counts, token, listed), load_column(source.starts, token), load_column(source.ends, token, end)
+    return listed, start, end
+
+
+@cute.jit
+def _find_table_row(source: Source, token: Int32) -> tuple[Int64, Int32]:
+    """Its address, or 0, and how many pages the token can reach."""
+    table, address, reachable = source.table, Int64(0), source.pages
+    if table.address != 0:
+        request = load_column(table.requests, token, split(token, divisor(table.tokens_per_row))[0])
+        known = below(request, table.rows)
+        address, reachable = table.address + widen(pick(known, request, 0)) * table.stride, pick(known, table.width, 0)
+    return address, reachable
+
+
+def find_bounds(entries: Entries, source: Source, token: Int32) -> Entries:
+    """Reads the token's count, bounds and request, passing over those that the caller did not give."""
+    selected, page_size = source.indices != 0, divisor(source.page_size)
+    listed, start, end = _load_bounds(source, token)
+    table, reachable = _find_table_row(source, token)
     limit = clamp(end, 0, _product(reachable, source.page_size))
     start = pick(selected, 0, clamp(start, 0, limit))
-    count = pick(selected, _product(clamp(listed, 0, source.k), span.value), limit - start)
-    return Entries(
-        count=count,
-        start=start,
-        limit=limit,
-        indices=source.indices + widen(token) * source.index_stride,
-        listed=pick(selected, source.k, 0),
-        table=pick(paged, table.address + widen(pick(below(request, table.rows), request, 0)) * table.stride, Int64(0)),
-        pages=source.pages,
-        span=Divisor(pick(selected, span.value, 1), pick(selected, span.inverse, -1)),
-        page_size=page_size,
-    )
+    count = pick(selected, _product(clamp(listed, 0, source.k), entries.span.value), limit - start)
+    return entries._replace(count=count, start=start, limit=limit, table=table, page_size=page_size)
+
+
+def find_entries(source: Source, token: Int32) -> Entries:
+    """An absent source has none."""
+    return find_bounds(find_list(source, token), source, token)
 
 
 def count_tiles(entries: Entries, tile: int) -> Int32:
@@ -96,15 +118,15 @@ def count_tiles(entries: Entries, tile: int) -> Int32:
 
 
 def load_index(entries: Entries, number: Int32) -> Int32:
-    """The list's index for an entry, or a window's position. Any number is safe, and the load does not wait for `counts`."""
+    """The list's index for an entry, or the entry's own number in a window. Any number is safe."""
     column, _ = split(number, entries.span)
-    return load_if(below(column, entries.listed), entries.indices + widen(column) * 4, entries.start + number)
+    return load_if(below(column, entries.listed), entries.indices + widen(column) * 4, number)
 
 
 def load_place(entries: Entries, number: Int32, index: Int32) -> Place:
     """Follow an entry's index through the page table. A negative index, taken as unsigned, is beyond every limit."""
     _, within = split(number, entries.span)
-    position = widen(index) * widen(entries.span.value) + widen(within)
+    position = widen(index) * widen(entries.span.value) + widen(entries.start + within)
     wanted = below(number, entries.count) & (position < widen(entries.limit))
     page, row = split(Int32(position), entries.page_size)
     return Place(load_if(wanted & (entries.table != 0), entries.table + widen(page) * 4, pick(wanted, page, -1)), row)

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
 
-from ...primitives.arithmetic import divide, shift_right, smaller, top_bit, widen
+from ...primitives.arithmetic import divide, divide_small, shift_right, smaller, top_bit, widen
 from ...primitives.cluster import cluster_number
 from ...primitives.memory import load_words, shared_base
 from ...primitives.threads import from_partner, lane
 from ..arguments import Arguments, Heads
 from .layout import GRID_Y_BITS, SLOTS, TILE, DecodeConfig
 
-QUERY_READY, GATHERERS, SCORERS, STAGERS, SHARES_READY = range(1, 6)  # named barriers
+BARRIERS_READY, QUERY_READY, GATHERERS, SCORERS, STAGERS, SHARES_READY = range(1, 7)  # named barriers
 NO_MORE_TILES = -1  # in place of a stage's masks
 RESCALE, FINISH = 1, 2  # the bits of a notice to the value warps
 LOG2_E = 1.4426950408889634
@@ -35,15 +35,26 @@ class Turn(NamedTuple):
     parity: Int32  # of the barrier phase that ends when the buffer has been filled for this tile
 
 
-def find_task(config: DecodeConfig, arguments: Arguments) -> Task:
-    """Undoes `DecodeConfig.grid`. Clusters past the last token repeat it."""
-    folded_bits = top_bit((arguments.tokens - 1) >> GRID_Y_BITS) + 1
-    token = cute.arch.block_idx()[1] << folded_bits | cluster_number() & (Int32(1) << folded_bits) - 1
-    number, group = cluster_number() >> folded_bits, divide(arguments.heads, arguments.first.kv_heads)
+@cute.jit
+def find_token(arguments: Arguments) -> Int32:
+    """With `find_task`, undoes `DecodeConfig.grid`. Clusters past the last token repeat it."""
+    token = Int32(cute.arch.block_idx()[1])
+    if arguments.tokens > 1 << GRID_Y_BITS:
+        bits = _folded_bits(arguments)
+        token = smaller(token << bits | cluster_number() & (Int32(1) << bits) - 1, arguments.tokens - 1)
+    return token
+
+
+def find_task(config: DecodeConfig, arguments: Arguments, token: Int32) -> Task:
+    number, group = cluster_number() >> _folded_bits(arguments), divide_small(arguments.heads, arguments.first.kv_heads)
     blocks_per_group = divide(group + (config.heads - 1), config.heads)
-    kv_head = divide(number, blocks_per_group)
+    kv_head = divide_small(number, blocks_per_group)
     skipped = (number - kv_head * blocks_per_group) * config.heads
-    return Task(smaller(token, arguments.tokens - 1), kv_head, kv_head * group + skipped, smaller(group - skipped, config.heads))
+    return Task(token, kv_head, kv_head * group + skipped, smaller(group - skipped, config.heads))
+
+
+def _folded_bits(arguments: Arguments) -> Int32:
+    return top_bit((arguments.tokens - 1) >> GRID_Y_BITS) + 1
 
 
 def head_address(tensor: Heads, task: Task, head: Any) -> Int64:

@@ -6,58 +6,72 @@ padding costs no arithmetic. In other tiles an absent row is never read and beco
 
 import math
 from itertools import accumulate
+from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Int32, Int64, cute
 
-from ...primitives.arithmetic import below, count_bits, pick, widen
+from ...primitives.arithmetic import below, count_bits, widen
 from ...primitives.cluster import await_barrier, cluster_rank, cluster_size, copy_bulk, expect_bytes, expect_copies
 from ...primitives.memory import copy_or_zero, prefetch, store
 from ...primitives.mma import publish_to_async_units
-from ...primitives.threads import any_at_named, ballot, from_lane, lane, sync_warp, thread
+from ...primitives.threads import any_at_named, ballot, from_lane, lane, sync_named, sync_warp, thread
 from ..arguments import Arguments, Source
-from ..positions import either, find_entries, is_present, load_index, load_place
-from .block import GATHERERS, NO_MORE_TILES, Task, Turn, row_at, shared, stage_of, warp_in_group
+from ..positions import Entries, find_bounds, find_list, is_present, load_index, load_place
+from .block import BARRIERS_READY, GATHERERS, NO_MORE_TILES, Task, Turn, find_task, row_at, shared, stage_of, warp_in_group
 from .layout import TILE, WARPGROUP, DecodeConfig
 
 ALL_ROWS = 0xFFFF
 
 
-def prefetch_indices(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
-    """Each thread asks for a line of the lists, so that they travel while the block sets itself up."""
-    column = thread() * 32
+class Walk(NamedTuple):
+    """The beginning of a block's way through one source."""
+
+    entries: Entries  # as yet without their bounds
+    start: Int32  # the first entry of the block's first tile
+    index: Int32  # the thread's, for the first two tiles
+    next_index: Int32  # for the two after them
+
+
+def prefetch_indices(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
+    """Each thread of a warpgroup asks for a line of the lists, so that later steps find them in the L2 cache."""
+    column = (thread() & WARPGROUP - 1) * 32
     for source in (arguments.first, arguments.second)[: config.sources]:
-        prefetch(source.indices + widen(task.token) * source.index_stride + widen(column * 4), when=column < source.k)
+        prefetch(source.indices + widen(token) * source.index_stride + widen(column * 4), when=column < source.k)
 
 
-@cute.jit
-def gather(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
+def gather(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
     """The first source's tiles are dealt from the first block up, and the second's from the last down, which evens the loads."""
-    tile, rank = Int32(0), cluster_rank()
-    if const_expr(config.sources == 1):
-        tile = _gather_source(config, arguments.first, task, rank, tile)
-    else:
-        first = arguments.first
-        none_in_first = (first.indices != 0) & (rank * TILE >= first.k * first.span)
-        for number in cutlass.range(Int32(none_in_first), 2, unroll=1):
-            source = either(number == 0, first, arguments.second)
-            tile = _gather_source(config, source, task, pick(number == 0, rank, cluster_size() - 1 - rank), tile)
+    sources, first_tiles = (arguments.first, arguments.second)[: config.sources], (cluster_rank(), cluster_size() - 1 - cluster_rank())
+    walks = [_begin_walk(source, token, first_tile * TILE) for source, first_tile in zip(sources, first_tiles, strict=False)]
+    task = find_task(config, arguments, token)  # everything else is done while the first indices travel
+    sync_named(BARRIERS_READY, 2 * WARPGROUP)
+    tile = Int32(0)
+    for source, walk in zip(sources, walks, strict=True):
+        tile = _follow_walk(config, source, task, walk, tile)
     _announce(config, _claim_stage(config, tile), Int32(NO_MORE_TILES), 0)
 
 
+def _own_entry(start: Int32, steps: int = 0) -> Int32:
+    """The thread's entry in the two tiles of a step."""
+    return start + ((lane() >> 4) + 2 * steps) * cluster_size() * TILE + (thread() >> 5) * 16 + (lane() & 15)
+
+
+def _begin_walk(source: Source, token: Int32, start: Int32) -> Walk:
+    entries = find_list(source, token)
+    return Walk(entries, start, load_index(entries, _own_entry(start)), load_index(entries, _own_entry(start, 1)))
+
+
 @cute.jit
-def _gather_source(config: DecodeConfig, source: Source, task: Task, first_tile: Int32, tile: Int32) -> Int32:
+def _follow_walk(config: DecodeConfig, source: Source, task: Task, walk: Walk, tile: Int32) -> Int32:
     """Indices are loaded two steps before their rows are copied, and pages one step. Returns the block's count of tiles so far."""
-    entries, step = find_entries(source, task.token), cluster_size() * (2 * TILE)
-    start = first_tile * TILE
-    within = (lane() >> 4) * cluster_size() * TILE + warp_in_group() * 16 + (lane() & 15)
-    index, next_index = load_index(entries, start + within), load_index(entries, start + step + within)
-    place = load_place(entries, start + within, index)
+    entries, start, next_index = find_bounds(walk.entries, source, task.token), walk.start, walk.next_index
+    place = load_place(entries, _own_entry(start), walk.index)
     while below(start, entries.count):
         present, addresses = is_present(entries, place), _locate(config, source, task, place.page, place.row)
-        start += step
-        place = load_place(entries, start + within, next_index)
-        next_index = load_index(entries, start + step + within)
+        start += cluster_size() * (2 * TILE)
+        place = load_place(entries, _own_entry(start), next_index)
+        next_index = load_index(entries, _own_entry(start, 1))
         for half in cutlass.range(2, unroll=1):
             if any_at_named(GATHERERS, WARPGROUP, present & (lane() >> 4 == half)):
                 _copy_tile(config, _claim_stage(config, tile), addresses, present, half)

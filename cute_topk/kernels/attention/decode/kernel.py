@@ -11,15 +11,15 @@ A block's four warpgroups are a pipeline over tiles of 64 rows:
 The blocks of a cluster take turns on the token's tiles, and merge their results through each other's shared memory.
 """
 
+import cutlass
 from cutlass import cute
 
-from ...primitives.arithmetic import pick
 from ...primitives.cluster import arrive_in_cluster, await_cluster, make_barrier, publish_barriers
-from ...primitives.threads import admit_next_kernel, await_previous_kernel, set_registers, sync_block, thread
+from ...primitives.threads import admit_next_kernel, arrive_named, await_previous_kernel, set_registers, thread
 from ..arguments import Arguments
-from .block import find_task, shared
+from .block import BARRIERS_READY, find_task, find_token, shared
 from .gather import gather, prefetch_indices
-from .layout import VALUE_WARPS, DecodeConfig
+from .layout import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .query import stage_query
 from .softmax import score
 from .values import sum_values
@@ -29,34 +29,38 @@ REGISTERS_AT_LAUNCH = 128
 
 @cute.jit
 def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
-    task = find_task(config, arguments)
-    prefetch_indices(config, arguments, task)
-    _make_barriers(config)
-    sync_block()
+    """The cluster's barrier opens once every block can receive: its own barriers exist, and its scorers are done with the query."""
+    token, role = find_token(arguments), cute.arch.make_warp_uniform(thread() >> 7)
     await_previous_kernel()
     admit_next_kernel()
-
-    # The cluster's barrier opens once every block can receive: its own barriers exist, and its scorers are done with the query.
-    role = cute.arch.make_warp_uniform(thread() >> 7)
     if role == 0:
         set_registers(config.schedule.registers[0], REGISTERS_AT_LAUNCH)
         arrive_in_cluster()
-        gather(config, arguments, task)
+        gather(config, arguments, token)
         await_cluster()
     elif role == 1:
+        prefetch_indices(config, arguments, token)
+        _make_barriers(config)
         set_registers(config.schedule.registers[1], REGISTERS_AT_LAUNCH)
-        score(config, arguments, task)
+        score(config, arguments, find_task(config, arguments, token))
     else:
         set_registers(config.schedule.registers[2], REGISTERS_AT_LAUNCH)
         arrive_in_cluster()
+        task = find_task(config, arguments, token)
         stage_query(config, arguments, task)
         sum_values(config, arguments, task)
 
 
+@cute.jit
 def _make_barriers(config: DecodeConfig) -> None:
-    """One thread for each. A warp arrives as one, so the counts are numbers of warps; a merge barrier only counts bytes."""
+    """A warp arrives as one, so the counts are numbers of warps. The merge's barriers only count bytes."""
     offsets = config.offsets
-    barrier = offsets.landed + thread() * 8
-    arrivals = pick(barrier < offsets.merged, 4, pick(barrier < offsets.stage_free, 1, VALUE_WARPS))
-    make_barrier(shared(barrier), arrivals, when=barrier < offsets.end)
-    publish_barriers()
+    if thread() == WARPGROUP:
+        for barrier in cutlass.range_constexpr(offsets.landed, offsets.end, 8):
+            make_barrier(shared(barrier), _arrivals(config, barrier))
+        publish_barriers()
+    arrive_named(BARRIERS_READY, 2 * WARPGROUP)  # the value warps learn of them at QUERY_READY
+
+
+def _arrivals(config: DecodeConfig, barrier: int) -> int:
+    return 4 if barrier < config.offsets.merged else 1 if barrier < config.offsets.stage_free else VALUE_WARPS

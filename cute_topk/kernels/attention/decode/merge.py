@@ -13,7 +13,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
-from ...primitives.arithmetic import clamp, divide, exp2, fmax, log2, pick, reciprocal, smaller, widen
+from ...primitives.arithmetic import clamp, divide, divide_small, exp2, fmax, log2, pick, reciprocal, smaller, widen
 from ...primitives.cluster import await_barrier, await_cluster, cluster_rank, cluster_size, expect_bytes, in_block, send
 from ...primitives.memory import load, load_if, load_words, store
 from ...primitives.mma import pack, pin, unpack
@@ -83,8 +83,8 @@ def exchange_statistics(config: DecodeConfig, arguments: Arguments, task: Task) 
 
 def deal_parcels(config: DecodeConfig) -> Deal:
     """Two divisions, best done while the first rows travel."""
-    count = divide(cluster_size() + (config.parcels - 1), cluster_size())
-    return Deal(*pin([count, divide(count + 0xFFFF, count)]))
+    count = divide_small(cluster_size() + (config.parcels - 1), cluster_size())
+    return Deal(*pin([count, divide_small(count + 0xFFFF, count)]))
 
 
 @cute.jit

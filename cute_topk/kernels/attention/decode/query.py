@@ -13,7 +13,7 @@ from ...primitives.arithmetic import fmax, larger, reciprocal, smaller, widen
 from ...primitives.asm import as_bits, as_float
 from ...primitives.memory import load_if, load_words, store
 from ...primitives.mma import larger_magnitudes, pack, publish_to_async_units, unpack
-from ...primitives.threads import across_warp, arrive_named, lane, sync_named, thread
+from ...primitives.threads import across_warp, lane, sync_named, thread
 from ..arguments import Arguments, Scales
 from .block import LOG2_E, LOWEST, QUERY_READY, STAGERS, Task, across_lanes, head_address, shared
 from .formats.row import Span
@@ -53,7 +53,7 @@ def stage_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     store(shared(offsets.sinks + own * 4), sink * LOG2_E, when=own < config.heads)
     if config.schedule.score_batch:
         publish_to_async_units()
-    arrive_named(QUERY_READY, 3 * WARPGROUP)
+    sync_named(QUERY_READY, 3 * WARPGROUP)
 
 
 def load_channel_scale(scales: Scales, kv_head: Int32, channel: Int32) -> Float32:

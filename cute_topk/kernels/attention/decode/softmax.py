@@ -18,7 +18,7 @@ from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, tanh
 from ...primitives.cluster import arrive, arrive_in_cluster, await_barrier
 from ...primitives.memory import load, load_if, load_words, store, store_narrow
 from ...primitives.mma import pack, publish_to_async_units, store_matrices
-from ...primitives.threads import any_at_named, lane, sync_named, sync_warp, thread
+from ...primitives.threads import any_at_named, from_partner, lane, sync_named, sync_warp, thread
 from ..arguments import Arguments
 from .block import (
     FINISH,
@@ -29,7 +29,6 @@ from .block import (
     SCORERS,
     Task,
     Turn,
-    across_lanes,
     factors_at,
     own_heads,
     ratios_at,
@@ -152,10 +151,18 @@ def _differences(logits: list[Float32], tops: list[Float32]) -> list[Float32]:
 
 def _reduce_rows(config: DecodeConfig, values: Sequence[Float32], combine: Callable[[Any, Any], Any]) -> tuple[Int32, Float32]:
     """Combines each head's values over the warpgroup. Returns a head and its result; the first threads get one head each."""
-    table = shared(config.offsets.by_warp)
-    for number, value in enumerate([across_lanes(value, combine, range(2, 5)) for value in values]):
-        head = number // 2 * 8 + number % 2 + lane() * 2
-        store(table + head * 16 + warp_in_group() * 4, value, when=lane() < 4)
+    table, first, keeps = shared(config.offsets.by_warp), Int32(0), Boolean(True)
+    for distance in (16, 8, 4):  # two lanes split their heads between them for as long as they have several
+        upper, count = lane() & distance != 0, len(values) // 2
+        if count:
+            pairs = zip(values[:count], values[count:], strict=True)
+            values = [combine(pick(upper, high, low), from_partner(pick(upper, low, high), distance)) for low, high in pairs]
+            first += pick(upper, count, 0)
+        else:
+            values, keeps = [combine(values[0], from_partner(values[0], distance))], keeps & (lane() & distance == 0)
+    for skip, value in enumerate(values):
+        head = (first >> 1) * 8 + (lane() & 3) * 2 + (first & 1) + skip
+        store(table + head * 16 + warp_in_group() * 4, value, when=keeps)
     sync_named(SCORERS, WARPGROUP)
     head = thread() & config.heads - 1
     return head, reduce(combine, load_words(table + head * 16, 4, Float32))

@@ -33,8 +33,8 @@ HOPPER = Generation(
     blocks={
         8: (Schedule((64, 208, 120), score_batch=0, value_batch=0, chains=5), Costs(3.5, 0.95, 0.5)),
         16: (Schedule((56, 232, 112), score_batch=0, value_batch=0, chains=5), Costs(3.7, 1.15, 1.0)),
-        32: (Schedule((56, 168, 144), score_batch=4, value_batch=0, chains=2), Costs(4.5, 1.5, 1.6)),
-        64: (Schedule((40, 136, 168), score_batch=1, value_batch=1, chains=2), Costs(6.0, 2.1, 3.0)),
+        32: (Schedule((56, 168, 144), score_batch=2, value_batch=0, chains=2), Costs(4.5, 1.5, 1.6)),
+        64: (Schedule((32, 128, 176), score_batch=1, value_batch=1, chains=2), Costs(6.0, 2.1, 3.0)),
     },
     sm_bytes_per_us=50e3,
     memory_bytes_per_us=2.9e6,

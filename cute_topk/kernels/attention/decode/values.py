@@ -94,16 +94,18 @@ def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span,
         words = load_matrices(row_at(config, stage, first_row + lane()) + spans[number].offset(columns[number] * 16), transposed=True)
         return words, ratios(number - number % (row.scale_group // 64), first_row) if batch and row.scale_group else []
 
-    def fetch_wide(number: int, first_row: int) -> list[list[Int32]]:
-        start = row_at(config, stage, first_row + (lane() >> 4) * 8 + (lane() & 7)) + spans[number].offset(columns[number] * 16)
-        return [load_matrices(start + skip * row.stride + (lane() & 8) * 2, transposed=True) for skip in (0, 16)]
+    def fetch_wide(number: int, first_row: int) -> list[Int32]:
+        start = row_at(config, stage, first_row + (lane() >> 4) * 8 + (lane() & 7))
+        return load_matrices(start + spans[number].offset(columns[number] * 16 + (lane() & 8)), transposed=True)
 
     steps = []
-    for first_row in range(0, TILE, 32):
+    for first_row in range(0, TILE, 16):
         for number, span in enumerate(spans):
             k = (row.values.index(span) * TILE * bool(batch) + first_row) // 16
-            fetch, convert = (fetch_narrow, _widen_values) if span.narrow else (fetch_wide, _keep_values)
-            steps.append(Step(number, partial(fetch, number, first_row), partial(convert, span, k)))
+            if not span.narrow:
+                steps.append(Step(number, partial(fetch_wide, number, first_row), partial(_keep_values, span, k)))
+            elif first_row % 32 == 0:
+                steps.append(Step(number, partial(fetch_narrow, number, first_row), partial(_widen_values, span, k)))
 
     before = {number: [sums[number * size + i] for i in range(size)] for number in range(len(spans))}
     if batch:
@@ -129,9 +131,8 @@ def _widen_values(span: Span, k: int, fetched: tuple[list[Int32], list[Int32]]) 
         yield Term("f16", by_channel[2 * skip] + by_channel[2 * skip + 1], k + skip)
 
 
-def _keep_values(span: Span, k: int, fetched: list[list[Int32]]) -> Iterator[Term]:
-    for skip, a in enumerate(fetched):
-        yield Term(span.kind, a, k + skip)
+def _keep_values(span: Span, k: int, words: list[Int32]) -> Iterator[Term]:
+    yield Term(span.kind, words, k)
 
 
 def _finished_columns(config: DecodeConfig, arguments: Arguments, task: Task, warp: Int32, is_last: Boolean, sums: Any) -> list[Column]:
