@@ -1,13 +1,16 @@
 """GPU time of a call: CUDA-graph replay, L2 evicted before every call, the median of the profiler's timestamps."""
 
+import contextlib
 import functools
 import statistics
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+from cute_topk.ops import workspace
 
 from .eviction import CODE_KERNEL, L2_KERNEL, Evictor
 
@@ -59,6 +62,19 @@ def capture(call: Call) -> tuple[torch.cuda.CUDAGraph, Any]:
     return graph, result
 
 
+@contextlib.contextmanager
+def headers_given_back() -> Iterator[None]:
+    """For graphs that are never replayed after this context.
+
+    Each captured top-k keeps a few zeroed bytes of a slab for good. A benchmark captures far more launches than an engine, and
+    once the slab ran out it would be timing a fill before each of them.
+    """
+    marks = [(pool, pool.next_header) for pool in workspace._pools.values()]
+    yield
+    for pool, mark in marks:
+        pool.next_header = mark
+
+
 def _profile(graph: torch.cuda.CUDAGraph) -> list[Event]:
     torch.cuda.synchronize()
     with warnings.catch_warnings():
@@ -85,6 +101,7 @@ class GraphTimer:
         firsts = range(0, len(contenders), CONTENDERS_PER_SESSION)
         return [time for first in firsts for time in self._session(contenders[first : first + CONTENDERS_PER_SESSION])]
 
+    @headers_given_back()
     def _session(self, contenders: Sequence[Turns]) -> list[float]:
         def enqueue() -> None:
             for turns in contenders:

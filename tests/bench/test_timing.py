@@ -1,12 +1,15 @@
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from bench import eviction
 from bench.floor import measure_rates
-from bench.timing import Event, GraphTimer, spans
+from bench.timing import Event, GraphTimer, headers_given_back, spans
+from cute_topk import jit
+from cute_topk.ops import workspace
 
 
 def test_a_span_runs_from_the_first_kernel_to_the_last():
@@ -22,6 +25,16 @@ def test_a_span_runs_from_the_first_kernel_to_the_last():
         Event("evict_l2", 210, 300),  # what followed was lost, which the timer sees from the count
     ]
     assert spans(reversed(events)) == [17, 7]
+
+
+def test_timing_does_not_use_up_the_headers(monkeypatch):
+    monkeypatch.setattr(jit, "allocate_zeroed", lambda device, size: 4096)
+    pool = workspace._Pool(SimpleNamespace(index=0))
+    monkeypatch.setattr(workspace, "_pools", {0: pool})
+    kept = pool.new_headers(8)
+    with headers_given_back():
+        lent = pool.new_headers(300)
+    assert kept < lent == pool.new_headers(1)
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="ptxas, from the CUDA toolkit, is not on the PATH")
