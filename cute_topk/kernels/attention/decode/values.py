@@ -25,14 +25,24 @@ from .query import load_channel_scale
 
 @cute.jit
 def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
-    """The scorers' last notice turns the sums into the block's own weighted mean."""
     warp = cute.arch.make_warp_uniform(thread() >> 5 & VALUE_WARPS - 1)
     usual, last = _spans(config, 0), _spans(config, VALUE_WARPS - 1)
     is_last = warp >= (4 if const_expr(config.schedule.value_batch) else VALUE_WARPS - 1)
-    share = deal_parcels(config)
+    deal = deal_parcels(config)
     sums = cute.make_rmem_tensor(len(usual) * config.heads // 2, Float32)
-    sums.fill(0.0)
+    if const_expr(usual == last):
+        _sum_tiles(config, warp, usual, sums)
+    elif is_last:
+        _sum_tiles(config, warp, last, sums)
+    else:
+        _sum_tiles(config, warp, usual, sums)
+    merge(config, arguments, task, deal, _finished_columns(config, arguments, task, warp, is_last, sums))
 
+
+@cute.jit
+def _sum_tiles(config: DecodeConfig, warp: Int32, spans: tuple[Span, ...], sums: Any) -> None:
+    """The scorers' last notice turns the sums into the block's own weighted mean."""
+    sums.fill(0.0)
     tile, notice = Int32(0), Int32(0)
     while notice & FINISH == 0:
         slot = slot_of(tile)
@@ -41,15 +51,9 @@ def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
         if notice & RESCALE != 0:
             _rescale(config, slot, sums)
         if notice & FINISH == 0:
-            if const_expr(usual == last):
-                _add_tile(config, tile, warp, usual, sums)
-            elif is_last:
-                _add_tile(config, tile, warp, last, sums)
-            else:
-                _add_tile(config, tile, warp, usual, sums)
+            _add_tile(config, tile, warp, spans, sums)
             _release(config, tile)
         tile += 1
-    merge(config, arguments, task, share, _finished_columns(config, arguments, task, warp, is_last, sums))
 
 
 def _columns(config: DecodeConfig, warp: Any) -> list[Any]:
