@@ -3,6 +3,7 @@
 This is `prepared.prepare` written out for one operation. The kernel can take less time than the call, so a microsecond here counts.
 """
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +16,7 @@ from ..kernels.contract import Device, flatten
 from ..kernels.topk.arguments import OnNan, Outputs, Problem
 from ..reference import topk as reference
 from ..signatures import TopK
-from . import checks, library
+from . import checks, library, topk_launch
 from .plans import NO_PLAN, is_wide, layout, pitch, remember, slot
 from .prepared import integers
 from .windows import checked_windows, matrix
@@ -83,6 +84,7 @@ def indexer_topk(
         `out`.
     """
     if is_compiling():
+        k = k if isinstance(k, int) else operator.index(k)  # a NumPy integer is traced as a tensor
         out = _new_out(logits, k) if out is None else out
         _operator(
             logits, lens, k, next_n, compress_ratio, starts, ends, order, on_nan,
@@ -191,8 +193,6 @@ def _checked_outputs(
 
 
 def _plan(signature: TopK, device: Device, problem: Problem) -> _Plan:
-    from . import topk_launch
-
     run = topk_launch.plan(signature, device, problem.windows.rows, problem.windows.width)
     return _Plan(device, run, [value if isinstance(value, int) else 0 for value in flatten(problem)])
 

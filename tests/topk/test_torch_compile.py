@@ -1,5 +1,6 @@
 """The operations inside `torch.compile(fullgraph=True)`."""
 
+import numpy
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -49,6 +50,11 @@ def test_the_adapters_trace(device):
     for selection in (wide[:, :16], exact, indices):
         verify(logits, lens, 16, selection, out_values=values if selection is indices else None)
     assert (wide[:, 16:] == CANARY).all() and maxima.tolist() == [[torch.inf]] * 2
+
+
+def test_k_as_a_numpy_integer(device):
+    logits, k = scores(2, 100, device), numpy.int64(8)
+    verify(logits, None, 8, torch.compile(lambda: cute_topk.indexer_topk(logits, None, k), fullgraph=True, backend="aot_eager")())
 
 
 def test_a_mistake_raises_as_in_an_eager_call(device):
