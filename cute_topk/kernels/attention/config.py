@@ -43,4 +43,5 @@ def choose(shape: Shape, device: Device, tokens: int, positions: tuple[int | Non
     if batch_invariant:
         work = Work(INVARIANT_TOKENS, (INVARIANT_POSITIONS // len(lengths),) * len(lengths), aligned)
     best = min((plan for family in FAMILIES for plan in family.plans(shape, device, work)), key=lambda plan: plan.microseconds)
-    return Choice(best.config, *best.config.grid(shape, tokens, best.cluster), best.cluster)
+    grid_x, grid_y = best.config.grid(shape, tokens, best.cluster)
+    return Choice(best.config, grid_x, grid_y, best.cluster)

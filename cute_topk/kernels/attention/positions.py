@@ -81,7 +81,11 @@ def _load_bounds(source: Source, token: Int32) -> tuple[Int32, Int32, Int32]:
     """The token's count, start and end."""
     listed, start, end = source.k, Int32(0), Int32(INT_MAX)
     if source.counts.address | source.ends.address != 0:  # a window has both of its bounds
-        listed, start, end = load_column(source.counts, token, listed), load_column(source.starts, token), load_column(source.ends, token, end)
+        listed, start, end = (
+            load_column(source.counts, token, listed),
+            load_column(source.starts, token),
+            load_column(source.ends, token, end),
+        )
     return listed, start, end
 
 
