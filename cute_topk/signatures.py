@@ -99,6 +99,9 @@ class CacheLayout:
         if isinstance(cache, KVCache) and cache.format in PACKED:
             return cls(format=cache.format, value_dim=cache.value_dim)
         if isinstance(cache, KVCache):
+            if not isinstance(cache.key, torch.Tensor) or cache.key.ndim != 4:
+                found = getattr(cache.key, "shape", type(cache.key).__name__)
+                raise ValueError(f"cache.key must be a tensor [pages, page_size, kv_heads, dim], got {found}")
             _, _, kv_heads, dim = cache.key.shape
             separate, value_dim = cache.value is not None, cache.value_dim if cache.value is None else cache.value.shape[-1]
             if cache.value_dim not in (None, value_dim):

@@ -57,7 +57,7 @@ class Visibility(NamedTuple):
     """What a token attends to."""
 
     causal: I32
-    window: I32  # its size; 0: none
+    window: I64  # its size; 0: none
     auxiliary_lengths: Column  # absent: the selection is from the main cache
     bounds: Address
 

@@ -64,7 +64,7 @@ def _visible_positions(arguments: Arguments, request: Request, token: Int32) -> 
     visibility, position = arguments.visibility, request.position(token)
     capacity = Int64(pick(request.exists, arguments.batch.capacity, 0))
     end = Int32(clamp(pick(visibility.causal != 0, position + 1, request.past + Int64(request.count)), Int64(0), capacity))
-    start = pick(visibility.window > 0, Int32(clamp(position + 1 - Int64(visibility.window), Int64(0), Int64(end))), end)
+    start = pick(visibility.window > 0, Int32(clamp(position + 1 - visibility.window, Int64(0), Int64(end))), end)
     return start, end, load_column(visibility.auxiliary_lengths, request.number, start, when=request.exists)
 
 

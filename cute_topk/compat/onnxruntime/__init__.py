@@ -1,0 +1,199 @@
+"""ONNX Runtime's `com.microsoft.SparsePagedAttention` on torch tensors: a fused prologue, then `sparse_attention`."""
+
+import inspect
+from collections.abc import Hashable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.onnx_prologue.config import Bound
+from ...ops import library, plans
+from ...ops.attention import prepare_attention
+from ...ops.onnx_prologue import Operands, Settings, prepare_prologue
+from ...sources import KVCache, Selected, Window
+from ._checks import LARGEST_LIST, check_call
+
+__all__ = ["sparse_paged_attention"]
+
+_UNBOUNDED = 1 << 62  # a window that no position outgrows
+_head_sizes: dict[Hashable, int] = {}  # of the combinations of layouts and attributes that have passed the checks
+
+
+def sparse_paged_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    *,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cumulative_sequence_length: Tensor,
+    past_seqlens: Tensor,
+    block_table: Tensor,
+    slot_mapping: Tensor | None = None,
+    selected_indices: Tensor,
+    selected_counts: Tensor,
+    auxiliary_key: Tensor | None = None,
+    auxiliary_value: Tensor | None = None,
+    auxiliary_lengths: Tensor | None = None,
+    cos_cache: Tensor | None = None,
+    sin_cache: Tensor | None = None,
+    head_sink: Tensor | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    attention_metadata: Any = None,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    is_causal: int = 1,
+    attention_mode: str = "selected_only",
+    local_window_size: int = -1,
+    selected_kv_source: str = "main",
+    auxiliary_kv_shared: int = 0,
+    auxiliary_cache_layout: str = "contiguous",
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    rotary_offset: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+) -> Tensor:
+    """The operator's inputs and attributes under their own names. Updates the caches in place and returns `[tokens, heads * dim]`.
+
+    A call that is refused has written nothing. `attention_metadata` is accepted and unused.
+    """
+    # fmt: off
+    arguments = (
+        query, key, value, key_cache, value_cache, cumulative_sequence_length, past_seqlens, block_table, slot_mapping,
+        selected_indices, selected_counts, auxiliary_key, auxiliary_value, auxiliary_lengths, cos_cache, sin_cache, head_sink,
+        q_norm_weight, k_norm_weight, k_scale, v_scale,
+        num_heads, kv_num_heads, scale, softcap, is_causal, attention_mode, local_window_size, selected_kv_source, auxiliary_kv_shared,
+        auxiliary_cache_layout, do_rotary, rotary_interleaved, rotary_offset, qk_norm_epsilon, k_quant_type, v_quant_type,
+    )
+    # fmt: on
+    if not torch.compiler.is_compiling():
+        return _run(arguments, None)
+    out = query.new_empty(query.shape[0], num_heads * key_cache.shape[-1])
+    _operator(*arguments, out)
+    return out
+
+
+_PARAMETERS = {name: p for name, p in inspect.signature(sparse_paged_attention).parameters.items() if name != "attention_metadata"}
+
+
+def _checked_head_size(call: SimpleNamespace, arguments: tuple[Any, ...]) -> int:
+    key: Hashable = None
+    try:
+        key = tuple(plans.layout(argument) if isinstance(argument, Tensor) else (argument, type(argument)) for argument in arguments)
+        return _head_sizes[key]
+    except plans.NO_PLAN:
+        pass
+    return plans.remember(_head_sizes, key, check_call(call))
+
+
+def _settings(call: SimpleNamespace) -> Settings:
+    window = history = 0
+    if call.attention_mode == "local_plus_selected":
+        window = int(call.local_window_size) if call.local_window_size > 0 else _UNBOUNDED
+    if window and call.slot_mapping is not None:
+        history = min(window - 1, call.block_table.shape[1] * call.key_cache.shape[1])
+    return Settings(
+        bool(call.is_causal), window, history, bool(call.rotary_interleaved), int(call.rotary_offset), float(call.qk_norm_epsilon)
+    )
+
+
+def _operands(call: SimpleNamespace, settings: Settings, dim: int) -> Operands:
+    tokens, heads, kv_heads = call.query.shape[0], call.num_heads, call.kv_num_heads
+    if call.key is None:
+        query, key, value = call.query.view(tokens, heads + 2 * kv_heads, dim).split_with_sizes([heads, kv_heads, kv_heads], 1)
+    else:
+        query, key, value = (
+            call.query.view(tokens, heads, dim),
+            call.key.view(tokens, kv_heads, dim),
+            call.value.view(tokens, kv_heads, dim),
+        )
+    integers, redirected = call.selected_indices.new_empty, call.slot_mapping is not None
+    window_slots = len(call.block_table) * settings.history + tokens
+    if window_slots > LARGEST_LIST:
+        raise ValueError(f"with slot_mapping, the requests' windows must hold at most 2^30 positions together, got {window_slots}")
+    return Operands(
+        query=query,
+        key=key,
+        value=value,
+        key_cache=call.key_cache,
+        value_cache=call.value_cache,
+        k_scale=call.k_scale.view(kv_heads, dim) if call.k_quant_type == "PER_CHANNEL" else call.k_scale,
+        v_scale=call.v_scale.view(kv_heads, dim) if call.v_quant_type == "PER_CHANNEL" else call.v_scale,
+        cumulative=call.cumulative_sequence_length,
+        past=call.past_seqlens,
+        block_table=call.block_table,
+        slot_mapping=call.slot_mapping,
+        indices=call.selected_indices,
+        counts=call.selected_counts,
+        auxiliary_lengths=call.auxiliary_lengths,
+        cos=call.cos_cache if call.do_rotary else None,
+        sin=call.sin_cache if call.do_rotary else None,
+        q_weight=call.q_norm_weight,
+        k_weight=call.k_norm_weight,
+        sink=call.head_sink,
+        new_query=query.new_empty(query.shape),
+        new_sink=None if call.head_sink is None else query.new_empty(heads, dtype=torch.float32),
+        bounds=integers(len(Bound), tokens),
+        selected_slots=integers(call.selected_indices.shape) if redirected and call.auxiliary_key is None else None,
+        window_slots=integers(window_slots) if redirected and settings.window else None,
+    )
+
+
+def _slots_as_pages(name: str, rows: Tensor) -> Tensor:
+    pages, page_size, kv_heads, dim = rows.shape
+    if pages > 1 and page_size > 1 and rows.stride(0) != page_size * rows.stride(1):
+        raise ValueError(f"with slot_mapping and a window, {name} must have no gaps between its pages, got strides {rows.stride()}")
+    return rows.view(pages * page_size, 1, kv_heads, dim)
+
+
+def _sources(call: SimpleNamespace, settings: Settings, operands: Operands) -> list[Selected | Window]:
+    """What the attention reads, in terms of what the prologue is about to write."""
+    cache, table, counts = operands.cache, operands.block_table, operands.counts
+    requests, starts, ends, selection_ends = operands.bounds.unbind()
+    if call.auxiliary_key is not None:  # each request's rows are one page, which the token's one-entry table names
+        auxiliary = KVCache(call.auxiliary_key, call.auxiliary_value)
+        selection = Selected(auxiliary, operands.indices, counts=counts, ends=selection_ends, page_table=requests[:, None])
+    elif operands.selected_slots is not None:
+        selection = Selected(cache, operands.selected_slots, counts=counts)
+    else:
+        selection = Selected(cache, operands.indices, counts=counts, ends=selection_ends, page_table=table, requests=requests)
+    if not settings.window:
+        return [selection]
+    if operands.window_slots is None:
+        return [Window(cache, starts, ends, page_table=table, requests=requests), selection]
+    rows = _slots_as_pages("key_cache", operands.key_cache), _slots_as_pages("value_cache", operands.value_cache)
+    cache = KVCache(*rows, key_scale=cache.key_scale, value_scale=cache.value_scale)
+    return [Window(cache, starts, ends, page_table=operands.window_slots[None]), selection]
+
+
+def _run(arguments: tuple[Any, ...], out: Tensor | None) -> Tensor:
+    call = SimpleNamespace(**dict(zip(_PARAMETERS, arguments, strict=True)))
+    dim = _checked_head_size(call, arguments)
+    settings = _settings(call)
+    operands = _operands(call, settings, dim)
+    query = operands.new_query
+    out = query.new_empty(query.shape[0], call.num_heads * dim) if out is None else out
+    prologue = prepare_prologue(operands, settings)
+    sources = _sources(call, settings, operands)
+    attention = prepare_attention(query, sources, call.scale or None, call.softcap, operands.new_sink, out.view_as(query))
+    prologue()
+    attention()
+    return out
+
+
+_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", str: "str"}
+_WRITTEN = {"key_cache": "Tensor(a!)", "value_cache": "Tensor(b!)"}
+_operator = library.define(
+    "sparse_paged_attention",
+    "".join(f"{_WRITTEN.get(name) or _SCHEMA_TYPES[p.annotation]} {name}, " for name, p in _PARAMETERS.items()) + "Tensor(c!) out",
+    lambda *arguments: _run(arguments[:-1], arguments[-1]),
+)
