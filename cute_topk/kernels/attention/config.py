@@ -9,9 +9,10 @@ from typing import NamedTuple
 from ..contract import Device, KernelConfig, Limits
 from .arguments import Shape
 from .decode import config as decode
+from .general import config as general
 from .plans import Work
 
-FAMILIES = (decode,)
+FAMILIES = (decode, general)
 WINDOW_POSITIONS = 512  # a window's length is known only on the device; models use 128 to 4096
 INVARIANT_TOKENS, INVARIANT_POSITIONS = 32, 2048  # every batch-invariant call is planned as this typical decode step
 

@@ -1,0 +1,1 @@
+"""The attention kernel that serves every shape and format on every GPU."""

@@ -1,0 +1,60 @@
+"""Which token, heads and channels a lane of the general kernel works on."""
+
+from typing import NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from ...primitives.arithmetic import divide, pick, widen
+from ...primitives.memory import load_if, shared_base
+from ...primitives.mma import KINDS
+from ...primitives.threads import from_lane, lane, warp
+from ..arguments import Arguments, Heads, Scales
+from .config import HEADS, STEP, GeneralConfig
+from .formats.pieces import Channels
+
+
+class Seat(NamedTuple):
+    kind: str
+    shared: Int32
+    token: Int32
+    first_head: Int32  # the block's
+    heads: list[Int32]  # the lane's two, eight apart
+    live: list[Boolean]  # whether they belong to the block's group
+    team: Int32
+    member: Int32  # the warp's number in its team
+
+
+def find_seat(config: GeneralConfig, arguments: Arguments) -> Seat:
+    (block, group, _), (blocks, groups, _) = cute.arch.block_idx(), cute.arch.grid_dim()
+    group_heads, parts = divide(arguments.heads, groups), divide(blocks, arguments.tokens)
+    token = divide(block, parts)
+    skipped = (block - token * parts) * HEADS
+    within = [skipped + (lane() >> 2) + 8 * half for half in (0, 1)]
+    number = from_lane(warp(), 0)  # tells the compiler that the lanes agree
+    return Seat(
+        kind=KINDS[config.dtype],
+        shared=shared_base(),
+        token=token,
+        first_head=group * group_heads + skipped,
+        heads=[group * group_heads + head for head in within],
+        live=[head < group_heads for head in within],
+        team=divide(number, config.team_warps),
+        member=number & (config.team_warps - 1),
+    )
+
+
+def channels_of(config: GeneralConfig, seat: Seat, step: int) -> Channels:
+    """The lane's channels in its warp's step."""
+    among = range(step * config.team_warps * STEP, (step + 1) * config.team_warps * STEP)
+    return Channels(among.start + seat.member * STEP + (lane() & 3) * 8, among)
+
+
+def head_address(tensor: Heads, seat: Seat, half: int) -> Int64:
+    return tensor.address + widen(seat.token) * tensor.token_stride + widen(seat.heads[half]) * tensor.head_stride
+
+
+def channel_scales(scales: Scales, kv_head: Int32, first: Int32, width: Int32) -> list[Float32]:
+    """Of eight channels; zeros beyond the width."""
+    address, inside = scales.address + widen(kv_head) * Int64(scales.head_stride), first < width
+    places = [address + widen((first + i) * scales.channel_stride) for i in range(8)]
+    return [load_if(inside & (scales.address != 0), place, pick(inside, 1.0, 0.0), Float32) for place in places]

@@ -1,0 +1,57 @@
+"""The scalar side of a running softmax with heads on M, in base 2.
+
+A head's state is `top`, which no logit so far exceeds by much, and `total`, the sum of 2^(logit - top).
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32, Int32
+
+from ..primitives.arithmetic import exp2, log2, pick, reciprocal, tanh, widen
+from ..primitives.memory import load_if, store
+from ..primitives.threads import from_partner
+from .arguments import Arguments
+
+LOG2_E = math.log2(math.e)
+LOWEST = -1e30  # the first `top`: finite, so that a token with nothing to attend to makes no NaN
+
+
+class Logits(NamedTuple):
+    """A dot product's logit is `outer * dot`, or `outer * tanh(inner * dot)` if `capped`."""
+
+    capped: Boolean
+    inner: Float32
+    outer: Float32
+
+
+def describe_logits(arguments: Arguments) -> Logits:
+    capped = arguments.softcap > 0.0
+    return Logits(capped, arguments.scale * reciprocal(arguments.softcap), pick(capped, arguments.softcap, arguments.scale) * LOG2_E)
+
+
+def cap(logits: Logits, dots: list[Float32]) -> list[Float32]:
+    return [tanh(dot * logits.inner) for dot in dots]
+
+
+def across_quad(value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Reduce over the four lanes that share a row of a tensor-core fragment."""
+    for distance in (1, 2):
+        value = combine(value, from_partner(value, distance))
+    return value
+
+
+def load_sink(arguments: Arguments, head: Int32, when: Any) -> Float32:
+    return load_if((arguments.sink != 0) & when, arguments.sink + widen(head) * 4, -math.inf, Float32)
+
+
+def normaliser(top: Float32, total: Float32, sink: Float32) -> Float32:
+    """What a head's weighted sum of values is multiplied by."""
+    return pick(total == 0.0, 0.0, reciprocal(total + exp2(sink * LOG2_E - top)))
+
+
+def store_lse(arguments: Arguments, token: Int32, head: Int32, top: Float32, total: Float32, when: Any) -> None:
+    lse = arguments.lse
+    address = lse.address + widen(token) * lse.token_stride + widen(head) * lse.head_stride
+    store(address, (top + log2(total)) * math.log(2), when=(lse.address != 0) & when)
