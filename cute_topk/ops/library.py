@@ -23,7 +23,24 @@ def define(name: str, parameters: str, function: Callable[..., Any]) -> Callable
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # nothing here has a gradient
     torch.library.register_fake(f"cute_topk::{name}", lambda *arguments, **options: None, lib=_LIBRARY)
-    return getattr(torch.ops.cute_topk, name).default
+    operator = getattr(torch.ops.cute_topk, name).default
+    written = [place for place, parameter in enumerate(operator._schema.arguments) if parameter.is_write]
+
+    def call(*arguments: Any) -> None:
+        copies = {place: arguments[place].clone() for place in written if _loses_its_offset(arguments[place])}
+        operator(*[copies.get(place, argument) for place, argument in enumerate(arguments)])
+        for place, copy in copies.items():
+            arguments[place].copy_(copy)
+
+    return call
+
+
+def _loses_its_offset(output: Any) -> bool:
+    """Inductor (seen in 2.13) has an operator write to `buffer[0]` in place of `buffer[i]` where the buffer's shape is symbolic."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # brings in SymPy, which eager callers are spared
+
+    base = output._base if isinstance(output, torch.Tensor) else None
+    return base is not None and not has_static_value(base.numel()) and output.numel() != base.numel()
 
 
 def by_position(function: Callable[..., Any]) -> Callable[..., Any]:
