@@ -58,7 +58,7 @@ class _Requests(NamedTuple):
     number: Tensor
     exists: Tensor
     first: Tensor  # of its tokens
-    count: Tensor
+    length: Tensor
     past: Tensor
 
 
@@ -83,7 +83,7 @@ def _read_slots(operands: Operands, requests: _Requests, positions: Tensor) -> T
     """The slot that this call wrote a position to, else the table's. Either way its page must be mapped."""
     assert operands.slot_mapping is not None
     age, slots = positions - requests.past, _table_slots(operands, requests, positions)
-    new = (slots >= 0) & (age >= 0) & (age < requests.count)
+    new = (slots >= 0) & (age >= 0) & (age < requests.length)
     written = operands.slot_mapping[(requests.first + age).where(new, 0)]
     return written.where(new & (written >= 0), slots).int()
 
@@ -126,7 +126,7 @@ def onnx_prologue(operands: Operands, settings: Settings) -> None:
         operands.new_sink.copy_(operands.sink)
 
     capacity = operands.block_table.shape[1] * operands.key_cache.shape[1]
-    end = (positions + 1 if settings.causal else requests.past + requests.count).clamp(0, capacity) * requests.exists
+    end = (positions + 1 if settings.causal else requests.past + requests.length).clamp(0, capacity) * requests.exists
     start = (positions + 1 - settings.window).clamp_min(0).minimum(end) if settings.window else end
     selection_end = start if operands.auxiliary_lengths is None else operands.auxiliary_lengths[requests.number]
     if operands.selected_slots is not None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from cute_topk import KVCache, Selected, Window, sparse_attention
+from cute_topk.signatures import Attention
 
 BF16, F16, FP8, INT8, INT32 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8, torch.int32
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
@@ -124,6 +125,10 @@ def fill(kind, dtype, device, pages=8, page_size=64, *, poisoned=None, v32_scale
         return Filled(KVCache(key.view(paged), value_dim=kind.value_dim, key_scale=key_scale), keys, keys[..., : kind.value_dim])
     value, value_scale, values = _plain_rows(kind, dtype, (slots, kind.kv_heads, kind.value_dim), poisoned, device)
     return Filled(KVCache(key.view(paged), value.view(paged), key_scale=key_scale, value_scale=value_scale), keys, values)
+
+
+def signature_of(model):
+    return Attention(dtype=model.dtype, heads=model.heads, caches=[fill(kind, model.dtype, "cpu", 1, 2).cache for kind in model.kinds])
 
 
 def integers(low, high, *shape, device, dtype=INT32):

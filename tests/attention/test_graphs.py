@@ -32,11 +32,11 @@ def step_inputs(device, tokens):
     return problem.q, *caches, problem.q[:, :1] * 2, slots, problem.sources[1].indices, table, slots + 1, problem.q[0, :, 0].contiguous()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.compiles)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_torch_compile(device, backend):
     torch.compiler.reset()
     compiled = torch.compile(step, fullgraph=True, backend=backend)
-    for tokens in (2, 3):  # the second makes the token count symbolic
+    for tokens in (2, 3):  # the second makes the token count symbolic, and with it the offset of `lses[1]`
         inputs, eager_inputs = step_inputs(device, tokens), step_inputs(device, tokens)
         assert all(map(torch.equal, compiled(*inputs), step(*eager_inputs)))
         assert torch.equal(inputs[1], eager_inputs[1])

@@ -10,13 +10,9 @@ from cute_topk.kernels.contract import LIMITS
 from cute_topk.ops import prepared
 from cute_topk.signatures import AppendKV, Attention, CacheLayout, MergeAttention, OnnxPrologue
 
-from .problems import BF16, F16, FP8, MODELS, V32, Model, Problem, fill, integers
+from .problems import BF16, F16, FP8, MODELS, V32, Model, Problem, integers, signature_of
 
 MOST_KERNELS = 6
-
-
-def signature_of(model):
-    return Attention(dtype=model.dtype, heads=model.heads, caches=[fill(kind, model.dtype, "cpu", 1, 2).cache for kind in model.kinds])
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ _PARAMETERS = {name: p for name, p in inspect.signature(sparse_paged_attention).
 
 
 def _checked_head_size(call: SimpleNamespace, arguments: tuple[Any, ...]) -> int:
-    key: Hashable = None
+    key: Any = None
     try:
         key = tuple(plans.layout(argument) if isinstance(argument, Tensor) else (argument, type(argument)) for argument in arguments)
         return _head_sizes[key]

@@ -63,7 +63,7 @@ def _visible_positions(arguments: Arguments, request: Request, token: Int32) -> 
     """The window's start and end, and the selection's end. A selection from the main cache stops where the window starts."""
     visibility, position = arguments.visibility, request.position(token)
     capacity = Int64(pick(request.exists, arguments.batch.capacity, 0))
-    end = Int32(clamp(pick(visibility.causal != 0, position + 1, request.past + Int64(request.count)), Int64(0), capacity))
+    end = Int32(clamp(pick(visibility.causal != 0, position + 1, request.past + Int64(request.length)), Int64(0), capacity))
     start = pick(visibility.window > 0, Int32(clamp(position + 1 - visibility.window, Int64(0), Int64(end))), end)
     return start, end, load_column(visibility.auxiliary_lengths, request.number, start, when=request.exists)
 

@@ -14,7 +14,7 @@ class Request(NamedTuple):
     number: Int32
     exists: Boolean  # otherwise the token is padding, which writes nothing and attends to nothing
     first: Int32  # of its tokens
-    count: Int32
+    length: Int32
     past: Int64
 
     def position(self, token: Int32) -> Int64:
@@ -58,7 +58,7 @@ def written_slot(batch: Batch, request: Request, token: Int32) -> Int32:
 
 def read_slot(batch: Batch, request: Request, position: Int64, when: Any = True) -> Int32:
     """Where a position is read from: the slot that this call wrote it to, else the table's. Either way its page must be mapped."""
-    new = when & request.exists & (position >= request.past) & (position < request.past + Int64(request.count))
+    new = when & request.exists & (position >= request.past) & (position < request.past + Int64(request.length))
     written = load_column(batch.slot_mapping, request.first + Int32(position - request.past), -1, when=new)
     slot = table_slot(batch, request, position, when)
     return pick((slot >= 0) & (written >= 0), written, slot)
