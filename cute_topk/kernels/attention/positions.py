@@ -70,10 +70,10 @@ def _product(a: Int32, b: Int32) -> Int32:
 
 
 def find_list(source: Source, token: Int32) -> Entries:
-    """Enough for `load_index`, at the cost of a few instructions and no load. `find_bounds` adds the rest."""
+    """All that needs no load, which is enough for `load_index`. `find_bounds` adds the rest."""
     selected, span = source.indices != 0, divisor(pick(source.indices != 0, source.span, 1))
     indices, none = source.indices + widen(token) * source.index_stride, Int32(0)
-    return Entries(none, none, none, indices, pick(selected, source.k, 0), Int64(0), source.pages, span, page_size=span)
+    return Entries(none, none, none, indices, pick(selected, source.k, 0), Int64(0), source.pages, span, divisor(source.page_size))
 
 
 @cute.jit
@@ -90,7 +90,7 @@ def _load_bounds(source: Source, token: Int32) -> tuple[Int32, Int32, Int32]:
 
 
 @cute.jit
-def _find_table_row(source: Source, token: Int32) -> tuple[Int64, Int32]:
+def find_table_row(source: Source, token: Int32) -> tuple[Int64, Int32]:
     """Its address, or 0, and how many pages the token can reach."""
     table, address, reachable = source.table, Int64(0), source.pages
     if table.address != 0:
@@ -102,13 +102,13 @@ def _find_table_row(source: Source, token: Int32) -> tuple[Int64, Int32]:
 
 def find_bounds(entries: Entries, source: Source, token: Int32) -> Entries:
     """Reads the token's count, bounds and request, passing over those that the caller did not give."""
-    selected, page_size = source.indices != 0, divisor(source.page_size)
+    selected = source.indices != 0
     listed, start, end = _load_bounds(source, token)
-    table, reachable = _find_table_row(source, token)
+    table, reachable = find_table_row(source, token)
     limit = clamp(end, 0, _product(reachable, source.page_size))
     start = pick(selected, 0, clamp(start, 0, limit))
     count = pick(selected, _product(clamp(listed, 0, source.k), entries.span.value), limit - start)
-    return entries._replace(count=count, start=start, limit=limit, table=table, page_size=page_size)
+    return entries._replace(count=count, start=start, limit=limit, table=table)
 
 
 def find_entries(source: Source, token: Int32) -> Entries:

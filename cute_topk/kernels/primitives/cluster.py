@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from .asm import compute, registers, statement
 
@@ -58,6 +58,11 @@ def await_barrier(barrier: Int32, parity: Any = 0, scope: str = "cta") -> None:
     statement(f"{{ .reg .pred done; again: {test} @!done bra again; }}", barrier, parity)
 
 
+def has_ended(barrier: Int32, parity: Any) -> Boolean:
+    """Whether `await_barrier` would return at once."""
+    return statement("mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;", barrier, parity, results=[Boolean])[0]
+
+
 def send(target: Int32, barrier: Int32, *words: Any, when: Any = None) -> None:
     """Store 1, 2 or 4 words into a block of the cluster, and count their bytes on its barrier. Both come from `in_block`."""
     shape = "b32" if len(words) == 1 else f"v{len(words)}.b32"
@@ -86,5 +91,13 @@ def expect_copies(barrier: Int32) -> None:
     statement("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
 
 
-def cluster_index() -> Int32:
-    return compute("mov.u32 $0, %clusterid.x;")
+def arrive_after_copies(barrier: Int32) -> None:
+    """Make one of the barrier's expected arrivals once all of this thread's earlier `copy_async`s have landed."""
+    statement("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+
+
+def load_from_block(when: Any, address: Int32, otherwise: list[Any]) -> list[Any]:
+    """1, 2 or 4 words from an address that `in_block` gave; `otherwise`, and no access, unless `when`."""
+    count = len(otherwise)
+    text = f"ld.shared::cluster.{'b32' if count == 1 else f'v{count}.b32'} {registers(0, count)}, [${2 * count}];"
+    return statement(text, *otherwise, address, results=[type(word) for word in otherwise], tied=count, when=when)

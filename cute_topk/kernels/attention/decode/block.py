@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int32, Int64, cute
 
 from ...primitives.arithmetic import divide, divide_small, shift_right, smaller, top_bit, widen
-from ...primitives.cluster import cluster_number
-from ...primitives.memory import load_words, shared_base
+from ...primitives.cluster import await_barrier, cluster_number
+from ...primitives.memory import load, load_words, shared_base
 from ...primitives.threads import from_partner, lane
 from ..arguments import Arguments, Heads
 from .layout import GRID_Y_BITS, SLOTS, TILE, DecodeConfig
 
 BARRIERS_READY, QUERY_READY, GATHERERS, SCORERS, STAGERS, SHARES_READY = range(1, 7)  # named barriers
 NO_MORE_TILES = -1  # in place of a stage's masks
-RESCALE, FINISH = 1, 2  # the bits of a notice to the value warps
 LOG2_E = 1.4426950408889634
 LOWEST = -1e38  # a finite start for the running maximum, so that a token with no rows makes no NaN
 
@@ -78,6 +77,22 @@ def stage_of(config: DecodeConfig, tile: Int32) -> Turn:
 
 def slot_of(tile: Int32) -> Turn:
     return Turn(tile & (SLOTS - 1), shift_right(tile, SLOTS.bit_length() - 1) & 1)
+
+
+def barrier_at(first: int, turn: Turn) -> Int32:
+    """Of a ring's barriers, which begin at the offset `first`."""
+    return shared(first + turn.buffer * 8)
+
+
+def await_tile(config: DecodeConfig, tile: Int32) -> Int32:
+    """Returns which of 16 rows are present, those of this warp's number in its warpgroup, or `NO_MORE_TILES`."""
+    stage = stage_of(config, tile)
+    await_barrier(barrier_at(config.offsets.landed, stage), stage.parity)
+    return load(mask_at(config, stage))
+
+
+def mask_at(config: DecodeConfig, stage: Turn) -> Int32:
+    return shared(config.offsets.masks + stage.buffer * 16 + warp_in_group() * 4)
 
 
 def row_at(config: DecodeConfig, stage: Turn, row: Any) -> Int32:

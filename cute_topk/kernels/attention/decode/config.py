@@ -13,7 +13,7 @@ from .tuning import GENERATIONS, Generation
 
 DIMS, VALUE_DIMS = (64, 128, 192, 256, 512, 576), (64, 128, 256, 512)  # eight warps share the values evenly, 16 channels at a time
 STAGES = range(6, 1, -1)  # as many as fit; two let a copy overlap the arithmetic
-LANE_COPY_BYTES = 512  # a warp starts one bulk copy every 56 cycles, which cannot keep up with pieces as short as this
+IN_FLIGHT = 2
 
 
 def _applies(shape: Shape) -> bool:
@@ -30,11 +30,10 @@ def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
     if limits.arch not in GENERATIONS or not _applies(shape):
         return ()
     storage, kind = replace(shape.sources[0], kv_heads=1), {"float16": "f16", "bfloat16": "bf16"}[shape.dtype]
-    lane_copies = FORMATS[storage.format](storage, shape.dim, shape.value_dim).pieces[0] <= LANE_COPY_BYTES
     found = []
     for heads, (schedule, _) in GENERATIONS[limits.arch].blocks.items():
         depths = (
-            DecodeConfig(kind, storage, shape.dim, shape.value_dim, len(shape.sources), heads, n, lane_copies, schedule) for n in STAGES
+            DecodeConfig(kind, storage, shape.dim, shape.value_dim, len(shape.sources), heads, n, IN_FLIGHT, schedule) for n in STAGES
         )
         found += [config for config in depths if config.shared_bytes <= limits.block_shared_bytes][:1]
         if heads >= shape.heads // shape.sources[0].kv_heads:

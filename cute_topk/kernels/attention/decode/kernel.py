@@ -15,10 +15,10 @@ import cutlass
 from cutlass import cute
 
 from ...primitives.cluster import arrive_in_cluster, await_cluster, make_barrier, publish_barriers
-from ...primitives.threads import admit_next_kernel, arrive_named, await_previous_kernel, set_registers, thread
+from ...primitives.threads import admit_next_kernel, arrive_named, set_registers, thread
 from ..arguments import Arguments
 from .block import BARRIERS_READY, find_task, find_token, shared
-from .gather import gather, prefetch_indices
+from .gather import gather, prefetch_indices, prefetch_tables
 from .layout import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .query import stage_query
 from .softmax import score
@@ -29,9 +29,12 @@ REGISTERS_AT_LAUNCH = 128
 
 @cute.jit
 def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
-    """The cluster's barrier opens once every block can receive: its own barriers exist, and its scorers are done with the query."""
+    """Each role does all it can before it waits for the previous kernel.
+
+    The cluster's barrier opens once every block can receive: its own barriers exist, and its scorers are done with the query.
+    """
     token, role = find_token(arguments), cute.arch.make_warp_uniform(thread() >> 7)
-    await_previous_kernel()
+    prefetch_indices(config, arguments, token)
     admit_next_kernel()
     if role == 0:
         set_registers(config.schedule.registers[0], REGISTERS_AT_LAUNCH)
@@ -39,8 +42,8 @@ def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
         gather(config, arguments, token)
         await_cluster()
     elif role == 1:
-        prefetch_indices(config, arguments, token)
         _make_barriers(config)
+        prefetch_tables(config, arguments, token)
         set_registers(config.schedule.registers[1], REGISTERS_AT_LAUNCH)
         score(config, arguments, find_task(config, arguments, token))
     else:
@@ -53,13 +56,13 @@ def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
 
 @cute.jit
 def _make_barriers(config: DecodeConfig) -> None:
-    """A warp arrives as one, so the counts are numbers of warps. The merge's barriers only count bytes."""
+    """A warp arrives as one, so the counts are numbers of warps. Those of the query and the merge only count bytes."""
     offsets = config.offsets
     if thread() == WARPGROUP:
         for barrier in cutlass.range_constexpr(offsets.landed, offsets.end, 8):
             make_barrier(shared(barrier), _arrivals(config, barrier))
         publish_barriers()
-    arrive_named(BARRIERS_READY, 2 * WARPGROUP)  # the value warps learn of them at QUERY_READY
+    arrive_named(BARRIERS_READY, config.threads)
 
 
 def _arrivals(config: DecodeConfig, barrier: int) -> int:

@@ -31,10 +31,12 @@ class Offsets(NamedTuple):
     by_warp: int  # [head][scoring warp], for reductions
     factors: int  # [slot][head]: what the sums so far must be multiplied by
     masks: int  # [stage][warp]: which of 16 rows are present
-    notices: int  # [slot]: what the scorers tell the value warps
-    landed: int  # the barriers: [stage] gatherers to scorers
-    weighed: int  # [slot] scorers to value warps
+    rescale: int  # [slot]: whether there are such factors
+    landed: int  # the barriers: [stage] gatherers to everyone
+    dotted: int  # [slot] scorers to value warps: the dot products are done
+    weighed: int  # [slot] scorers to value warps: the weights are written
     merged: int  # [2] from the cluster: statistics, and partial results
+    query_landed: int
     stage_free: int  # [stage] value warps to gatherers
     slot_free: int  # [slot] value warps to scorers
     end: int
@@ -51,7 +53,7 @@ class DecodeConfig(AttentionConfig):
     sources: int
     heads: int  # per block: 8, 16, 32 or 64
     stages: int
-    lane_copies: bool  # rows come 16 bytes per lane, not in one bulk copy each
+    in_flight: int  # tiles that are on their way at once
     schedule: Schedule
 
     @property
@@ -88,6 +90,11 @@ class DecodeConfig(AttentionConfig):
     def octets(self) -> int:
         """Groups of 8 heads: the N of one mma.sync."""
         return self.heads // 8
+
+    @property
+    def widens_early(self) -> bool:
+        """Whether the value warps widen a tile's values during its softmax, when the scorers leave the converter idle."""
+        return self.row.values[0].narrow and not self.schedule.value_batch and self.schedule.early_values
 
     def needs_remainder(self, span: Span) -> bool:
         """Whether a float16 query meets these keys as two bfloat16 terms, the second holding the bits that the first lacks."""
@@ -146,10 +153,12 @@ class DecodeConfig(AttentionConfig):
             "by_warp": 4 * per_head,
             "factors": SLOTS * per_head,
             "masks": self.stages * 16,
-            "notices": SLOTS * 4,
+            "rescale": SLOTS * 4,
             "landed": self.stages * 8,
+            "dotted": SLOTS * 8,
             "weighed": SLOTS * 8,
             "merged": 2 * 8,
+            "query_landed": 8,
             "stage_free": self.stages * 8,
             "slot_free": SLOTS * 8,
         }

@@ -97,16 +97,11 @@ def merge(config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, co
     sync_named(SHARES_READY, 3 * WARPGROUP)
     await_barrier(barrier, 0, "cluster")
 
-    # A warp takes four neighbouring parcels, so that it writes whole lines. With few heads, four warps share them.
-    warp = thread() >> 5 & VALUE_WARPS - 1
-    sharing = 4 if cutlass.const_expr(config.heads <= 16) else 1
+    # A warp takes four neighbouring parcels, so that it writes whole lines, and as many of their heads as the block has octets.
+    warp, sharing = thread() >> 5 & VALUE_WARPS - 1, 8 * config.parcel_octets // config.octets
     for first in cutlass.range(divide(warp, sharing) * 4, owned, 4 * VALUE_WARPS // sharing, unroll=1):
         parcel = first + (lane() >> 3)
-        _write_parcels(config, arguments, task, deal, smaller(parcel, owned - 1), _quads(warp, sharing), parcel < owned)
-
-
-def _quads(warp: Int32, sharing: int) -> list[Int32]:
-    return [(warp & sharing - 1) + first for first in range(0, 4, sharing)]
+        _write_parcel(config, arguments, task, deal, smaller(parcel, owned - 1), (warp & sharing - 1) * config.octets, parcel < owned)
 
 
 def _item_at(config: DecodeConfig, deal: Deal, sender: Int32, parcel: Int32, quad: Int32, pair: Int32) -> Int32:
@@ -128,43 +123,35 @@ def _send_parcels(config: DecodeConfig, deal: Deal, columns: list[Column], barri
 
 
 @cute.jit
-def _write_parcels(
-    config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, parcel: Int32, quads: list[Int32], wanted: Boolean
+def _write_parcel(
+    config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, parcel: Int32, first_word: Int32, wanted: Boolean
 ) -> None:
     """`parcel` counts from the block's first. Blocks are added in order, so the result does not depend on timing."""
-    number = cluster_rank() * deal.count + parcel
-    layer = divide(number, config.value_dim // 16)
-    first_head, channel = layer * (8 * config.parcel_octets), (number & config.value_dim // 16 - 1) * 16 + (lane() & 7) * 2
-    sums = [Float32(0.0)] * (len(quads) * 4 * config.parcel_octets)
-    for sender in cutlass.range(cluster_size(), unroll=4 // len(quads)):
-        sums = _add_sender(config, deal, sender, parcel, first_head, quads, sums)
-    _store_output(config, arguments, task, first_head, channel, quads, sums, wanted)
+    number, columns = cluster_rank() * deal.count + parcel, config.value_dim // 16
+    heads = _heads_of_words(config, divide(number, columns), first_word)
+    sums = [Float32(0.0)] * (2 * config.octets)
+    for sender in cutlass.range(cluster_size(), unroll=max(1, 4 // config.octets)):
+        sums = _add_sender(config, deal, sender, parcel, first_word, heads, sums)
+    for word in cutlass.range_constexpr(config.octets):
+        target = head_address(arguments.out, task, heads[word]) + widen((number & columns - 1) * 32 + (lane() & 7) * 4)
+        store(target, pack(config.kind, sums[2 * word], sums[2 * word + 1]), when=wanted & (heads[word] < task.heads))
+
+
+def _heads_of_words(config: DecodeConfig, layer: Int32, first: Int32) -> list[Int32]:
+    """A parcel has a word for each head and pair of channels, in the order [quad][octet][2]."""
+    words = 2 * config.parcel_octets
+    head = layer * (4 * words) + divide(first, words) * 2 + (first >> 1 & config.parcel_octets - 1) * 8 + (first & 1)
+    return [head + word // words * 2 + word % words // 2 * 8 + word % 2 for word in range(config.octets)]
 
 
 def _add_sender(
-    config: DecodeConfig, deal: Deal, sender: Int32, parcel: Int32, first_head: Int32, quads: list[Int32], sums: list[Float32]
+    config: DecodeConfig, deal: Deal, sender: Int32, parcel: Int32, first_word: Int32, heads: list[Int32], sums: list[Float32]
 ) -> list[Float32]:
-    terms = []
-    for quad in quads:
-        words = load_words(_item_at(config, deal, sender, parcel, quad, lane() & 7), 2 * config.parcel_octets)
-        for octet in range(config.parcel_octets):
-            shares = load_words(_statistics_at(config, sender, first_head + octet * 8 + quad * 2), 4, Float32)[::2]
-            terms += [value * shares[i] for i in (0, 1) for value in unpack(config.kind, words[2 * octet + i])]
+    per_item, words, shares = 2 * config.parcel_octets, [], []
+    for skip in range(0, config.octets, per_item):
+        item = _item_at(config, deal, sender, parcel, divide(first_word + skip, per_item), lane() & 7)
+        words += load_words(item + (first_word & per_item - 1) * 4, min(config.octets, per_item))
+    for head in heads[::2]:
+        shares += load_words(_statistics_at(config, sender, head), 4 if config.octets > 1 else 1, Float32)[::2]
+    terms = [value * share for word, share in zip(words, shares, strict=True) for value in unpack(config.kind, word)]
     return [before + term for before, term in zip(sums, terms, strict=True)]
-
-
-def _store_output(
-    config: DecodeConfig,
-    arguments: Arguments,
-    task: Task,
-    first_head: Int32,
-    channel: Int32,
-    quads: list[Int32],
-    sums: list[Float32],
-    wanted: Boolean,
-) -> None:
-    first = head_address(arguments.out, task, first_head) + widen(channel * 2)
-    heads = [quad * 2 + octet * 8 + i for quad in quads for octet in range(config.parcel_octets) for i in (0, 1)]
-    for number, head in enumerate(heads):
-        pair = pack(config.kind, *sums[2 * number : 2 * number + 2])
-        store(first + widen(head) * arguments.out.head_stride, pair, when=wanted & (first_head + head < task.heads))

@@ -46,6 +46,7 @@ class Step(NamedTuple):
     fetch: Callable[[], Any]
     convert: Callable[[Any], Iterable[Term]]
     rescale: Sequence[Float32] | None = None  # first multiply the accumulator's two rows by these
+    then: Callable[[], None] | None = None  # called once its wgmma products have been started
 
 
 class Operand(NamedTuple):
@@ -79,7 +80,7 @@ def multiply_by_warp(sums: Sums, steps: Sequence[Step], b: Fragments) -> Sums:
     return sums
 
 
-def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int) -> Sums:
+def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int, pending: int = 1) -> Sums:
     """With `wgmma`: while one batch of steps is in the tensor cores, the next is converted and the one after is loaded."""
     sums, descriptor = dict(sums), describe_matrix(b.address, b.pitch, 128)
     batches: list[list[Step]] = []
@@ -88,19 +89,22 @@ def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int)
             batches.append([])
         batches[-1].append(step)
 
-    fetched, busy = [step.fetch() for step in batches[0]], set[int]()
+    fetched, busy = [step.fetch() for step in batches[0]], list[set[int]]()
     for now, later in zip(batches, [*batches[1:], []], strict=True):
         terms = [(step.chain, term) for step, words in zip(now, fetched, strict=True) for term in step.convert(words)]
         terms = [(chain, term._replace(a=pin(term.a))) for chain, term in terms]
         fetched = [step.fetch() for step in later]
         if (first := now[0]).rescale:
-            if first.chain in busy:
+            if any(first.chain in chains for chains in busy[-pending:]):
                 await_products()
             sums[first.chain] = pin(scale_rows(pin(sums[first.chain]), first.rescale))
         begin_products()
         for chain, (kind, a, k) in terms:
             sums[chain] = multiply_in_group(kind, sums.get(chain, b.heads), a, descriptor + k * b.pitch // 8)
         commit_products()
-        await_products(1 if later else 0)
-        busy = {step.chain for step in now}
+        for step in now:
+            if step.then:
+                step.then()
+        await_products(pending if later else 0)
+        busy.append({step.chain for step in now})
     return {chain: pin(values) for chain, values in sums.items()}

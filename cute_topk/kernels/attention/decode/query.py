@@ -11,11 +11,12 @@ from cutlass import Boolean, Float32, Int32
 
 from ...primitives.arithmetic import fmax, larger, reciprocal, smaller, widen
 from ...primitives.asm import as_bits, as_float
+from ...primitives.cluster import await_barrier, copy_bulk, expect_bytes
 from ...primitives.memory import load_if, load_words, store
-from ...primitives.mma import larger_magnitudes, pack, publish_to_async_units, unpack
-from ...primitives.threads import across_warp, lane, sync_named, thread
+from ...primitives.mma import larger_magnitudes, multiply_pairs, pack, publish_to_async_units, unpack
+from ...primitives.threads import across_warp, arrive_named, await_previous_kernel, lane, sync_named, thread
 from ..arguments import Arguments, Scales
-from .block import LOG2_E, LOWEST, QUERY_READY, STAGERS, Task, across_lanes, head_address, shared
+from .block import BARRIERS_READY, LOG2_E, LOWEST, QUERY_READY, STAGERS, Task, across_lanes, head_address, shared
 from .formats.row import Span
 from .layout import WARPGROUP, DecodeConfig
 
@@ -33,17 +34,18 @@ class Chunk(NamedTuple):
 
 
 def stage_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
-    """Each of the eight warps takes an eighth of the heads, with at least eight lanes to a head so that it reads whole lines."""
-    offsets, lanes = config.offsets, max(8, 32 // config.octets)
-    first = (thread() >> 5 & 7) * config.octets + (lane() >> lanes.bit_length() - 1)
-    heads = [first + skip for skip in range(0, config.octets, 32 // lanes)]
-    loaded = [_load_head(config, arguments, task, smaller(head, task.heads - 1), lanes) for head in heads]
-    own = thread() & 2 * WARPGROUP - 1
+    """Each of the eight warps takes an eighth of the heads, with at least eight lanes to a head so that no banks conflict."""
+    offsets, lanes, own = config.offsets, max(8, 32 // config.octets), thread() & 2 * WARPGROUP - 1
+    _fetch_query(config, arguments, task)
     sink = load_if((arguments.sink != 0) & (own < task.heads), arguments.sink + widen(task.first_head + own) * 4, float("-inf"), Float32)
-
     scale = arguments.scale * LOG2_E
     if config.row.has_channel_scales:
         scale *= _stage_key_scales(config, arguments.first.key_scale, task.kv_head)
+
+    heads = [(own >> 5) * config.octets + skip + (lane() >> lanes.bit_length() - 1) for skip in range(0, config.octets, 32 // lanes)]
+    await_barrier(shared(offsets.query_landed))
+    loaded = [_load_head(config, smaller(head, task.heads - 1), lanes) for head in heads]
+    sync_named(STAGERS, 2 * WARPGROUP)  # the new order takes the place of the old
     for head, chunks in zip(heads, loaded, strict=True):
         factor, inverse = _fit_to_f16(config, chunks, lanes) if config.row.keys[0].narrow else (None, 1.0)
         for chunk in chunks:
@@ -53,7 +55,7 @@ def stage_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     store(shared(offsets.sinks + own * 4), sink * LOG2_E, when=own < config.heads)
     if config.schedule.score_batch:
         publish_to_async_units()
-    sync_named(QUERY_READY, 3 * WARPGROUP)
+    arrive_named(QUERY_READY, 3 * WARPGROUP)
 
 
 def load_channel_scale(scales: Scales, kv_head: Int32, channel: Int32) -> Float32:
@@ -61,15 +63,25 @@ def load_channel_scale(scales: Scales, kv_head: Int32, channel: Int32) -> Float3
     return load_if(scales.address != 0, address, 1.0, Float32)
 
 
-def _load_head(config: DecodeConfig, arguments: Arguments, task: Task, head: Int32, lanes: int) -> list[Chunk]:
-    address, chunks = head_address(arguments.query, task, head), []
+def _fetch_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
+    """Head after head, by bulk copies: this many ordinary loads would block the gatherers' own for a microsecond."""
+    landed, size, head = shared(config.offsets.query_landed), config.dim * 2, (thread() >> 5 & 7) * config.octets + lane()
+    address, wanted = head_address(arguments.query, task, head), (lane() < config.octets) & (head < task.heads)
+    sync_named(BARRIERS_READY, config.threads)
+    expect_bytes(landed, task.heads * size, when=thread() == 2 * WARPGROUP)
+    await_previous_kernel()
+    copy_bulk(shared(config.offsets.query + head * size), address, size, landed, when=wanted)
+
+
+def _load_head(config: DecodeConfig, head: Int32, lanes: int) -> list[Chunk]:
+    address, chunks = shared(config.offsets.query + head * (config.dim * 2)), []
     for span in config.row.keys:
         end = span.channels.stop // 8
         for start in range(span.channels.start // 8, end, lanes):
             number, wanted = start + (lane() & lanes - 1), Boolean(True)
             if start + lanes > end:
                 number, wanted = smaller(number, end - 1), number < end
-            chunks.append(Chunk(span, number, wanted, load_words(address + widen(number * 16), 4)))
+            chunks.append(Chunk(span, number, wanted, load_words(address + number * 16, 4)))
     return chunks
 
 
@@ -80,7 +92,6 @@ def _stage_key_scales(config: DecodeConfig, scales: Scales, kv_head: Int32) -> F
     for number, value in enumerate(values):
         target = shared(config.offsets.key_scales + (number * 32 + lane()) * 4)
         store(target, value * reciprocal(largest), when=thread() >> 5 & 7 == 0)
-    sync_named(STAGERS, 2 * WARPGROUP)
     return largest
 
 
@@ -95,7 +106,10 @@ def _fit_to_f16(config: DecodeConfig, chunks: list[Chunk], lanes: int) -> tuple[
 def _store_chunk(config: DecodeConfig, head: Int32, chunk: Chunk, factor: Float32 | None) -> None:
     span, pitch, words = chunk.span, config.query_pitch, chunk.words
     first = shared(config.offsets.query + head * 16)
-    if factor is not None:
+    if factor is not None and config.kind == "bf16" and not config.row.has_channel_scales:  # the same as below, in fewer instructions
+        words = [multiply_pairs("bf16", word, pack("bf16", factor, factor)) for word in words]
+        words = [pack("f16", *unpack("bf16", word)) for word in words] if span.narrow else words
+    elif factor is not None:
         values = [value * factor for word in words for value in unpack(config.kind, word)]
         if config.row.has_channel_scales:
             scales = [load_words(shared(config.offsets.key_scales + chunk.number * 32 + skip), 4, Float32) for skip in (0, 16)]

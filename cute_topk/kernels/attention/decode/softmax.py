@@ -8,27 +8,27 @@ fits f16. The totals divide the power out again.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, tanh
-from ...primitives.cluster import arrive, arrive_in_cluster, await_barrier
-from ...primitives.memory import load, load_if, load_words, store, store_narrow
-from ...primitives.mma import pack, publish_to_async_units, store_matrices
+from ...primitives.cluster import arrive, arrive_in_cluster, await_barrier, has_ended
+from ...primitives.memory import load_if, load_words, store, store_narrow
+from ...primitives.mma import pack, pin, publish_to_async_units, store_matrices
 from ...primitives.threads import any_at_named, from_partner, lane, sync_named, sync_warp, thread
 from ..arguments import Arguments
 from .block import (
-    FINISH,
     LOG2_E,
     NO_MORE_TILES,
     QUERY_READY,
-    RESCALE,
     SCORERS,
     Task,
     Turn,
+    await_tile,
+    barrier_at,
     factors_at,
     own_heads,
     ratios_at,
@@ -57,41 +57,50 @@ def score(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
         query = load_fragments(query, config.query_channels)
         arrive_in_cluster("release")
 
-    tile = Int32(0)
-    mask = _await_tile(config, tile)
+    tile, held = Int32(0), Boolean(False)
+    mask = await_tile(config, tile)
     while mask != NO_MORE_TILES:
-        _score_tile(config, arguments.softcap, query, tile, mask, totals)
+        _score_tile(config, arguments.softcap, query, tile, mask, totals, held)
+        held = _holds_back(config, tile)
+        _hand_over(config, tile, ~held)
         tile += 1
-        mask = _await_tile(config, tile)
+        mask = await_tile(config, tile)
+    _hand_over(config, tile - 1, held)
 
     if const_expr(config.schedule.score_batch):
         arrive_in_cluster()
-    _finish(config, slot_of(tile), totals)
+    _finish(config, tile, totals)
     exchange_statistics(config, arguments, task)
 
 
-def _await_tile(config: DecodeConfig, tile: Int32) -> Int32:
-    """The mask of this warp's rows."""
-    stage = stage_of(config, tile)
-    await_barrier(shared(config.offsets.landed + stage.buffer * 8), stage.parity)
-    return load(shared(config.offsets.masks + stage.buffer * 16 + warp_in_group() * 4))
-
-
-def _score_tile(config: DecodeConfig, softcap: Float32, query: Operand | Fragments, tile: Int32, mask: Int32, totals: Any) -> None:
+def _score_tile(
+    config: DecodeConfig, softcap: Float32, query: Operand | Fragments, tile: Int32, mask: Int32, totals: Any, held: Boolean
+) -> None:
+    """`held` says that the tile before has yet to be handed over."""
     stage, slot = stage_of(config, tile), slot_of(tile)
+    if config.widens_early:
+        _claim_slot(config, slot)
     scales = [load_row_scales(config, stage, half) for half in (0, 1) if config.row.scale_group]
     ratios = _own_ratios(scales)
-    dots = dot_products(config, stage, query, scales)
+    dots = dot_products(config, stage, query, scales, midway=partial(_hand_over, config, tile - 1, held))
+    if config.widens_early:
+        dots = pin(dots)
+        sync_warp()
+        arrive(barrier_at(config.offsets.dotted, slot), when=lane() == 0)
     dots, units = _cap(dots, own_heads(config, shared(config.offsets.units)), softcap)
     present = [mask >> (lane() >> 2) & 1 << 8 * half != 0 for half in (0, 1)]
     biases = [pick(present[half], scales[half].exponent if scales else 0.0, float("-inf")) for half in (0, 1)]
     logits = [dot * units[_head(number)] + biases[number >> 1 & 1] for number, dot in enumerate(dots)]
 
-    _claim_slot(config, slot)
+    if not config.widens_early:
+        _claim_slot(config, slot)
     exponents, moved = _subtract_tops(config, slot, logits, totals)
     _write_weights(config, slot, [exp2(exponent) for exponent in exponents], scales, totals)
     _write_ratios(config, slot, ratios)
-    _hand_over(config, slot, pick(moved & (tile > 0), RESCALE, 0))
+    store(shared(config.offsets.rescale + slot.buffer * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
+    if config.schedule.value_batch:
+        publish_to_async_units()
+    sync_warp()
 
 
 def _head(number: int) -> int:
@@ -112,15 +121,17 @@ def _squash(dots: list[Float32], units: list[Float32], cap: Float32) -> tuple[li
 
 
 def _claim_slot(config: DecodeConfig, slot: Turn) -> None:
-    await_barrier(shared(config.offsets.slot_free + slot.buffer * 8), slot.parity ^ 1)
+    await_barrier(barrier_at(config.offsets.slot_free, slot), slot.parity ^ 1)
 
 
-def _hand_over(config: DecodeConfig, slot: Turn, notice: Any) -> None:
-    store(shared(config.offsets.notices + slot.buffer * 4), notice, when=thread() == WARPGROUP)
-    if config.schedule.value_batch:
-        publish_to_async_units()
-    sync_warp()
-    arrive(shared(config.offsets.weighed + slot.buffer * 8), when=lane() == 0)
+def _holds_back(config: DecodeConfig, tile: Int32) -> Boolean:
+    """Handed over at once, the values would compete with the next dot products and leave the tensor cores idle during their softmax."""
+    following = stage_of(config, tile + 1)
+    return has_ended(barrier_at(config.offsets.landed, following), following.parity) if config.schedule.lag else Boolean(False)
+
+
+def _hand_over(config: DecodeConfig, tile: Int32, when: Boolean) -> None:
+    arrive(barrier_at(config.offsets.weighed, slot_of(tile)), when=when & (lane() == 0))
 
 
 @cute.jit
@@ -214,9 +225,11 @@ def _write_ratios(config: DecodeConfig, slot: Turn, ratios: list[Int32]) -> None
             store_narrow(target + half * 4, pair >> 16 * half, 16, when=group < config.row.scale_count)
 
 
-def _finish(config: DecodeConfig, slot: Turn, totals: Any) -> None:
-    """Has the value warps divide their sums by the block's totals, and leaves each warp's totals in `by_warp` for the merge."""
+def _finish(config: DecodeConfig, tile: Int32, totals: Any) -> None:
+    """In the turn after the last tile, the factors are the inverse totals. Each warp's totals stay in `by_warp` for the merge."""
+    _claim_slot(config, slot_of(tile))
     head, total = _reduce_rows(config, [totals[number] for number in range(2 * config.octets)], add)
-    _claim_slot(config, slot)
-    store(factors_at(config, slot) + head * 4, pick(total == 0.0, 0.0, reciprocal(total)), when=thread() < WARPGROUP + config.heads)
-    _hand_over(config, slot, RESCALE | FINISH)
+    inverse = pick(total == 0.0, 0.0, reciprocal(total))
+    store(factors_at(config, slot_of(tile)) + head * 4, inverse, when=thread() < WARPGROUP + config.heads)
+    sync_warp()
+    _hand_over(config, tile, Boolean(True))

@@ -11,6 +11,9 @@ class Schedule:
     score_batch: int  # loads of keys whose wgmma products are started together; 0: mma.sync, with the query in registers
     value_batch: int  # the same for values
     chains: int  # accumulators that the groups of a key's channels take turns on
+    lag: int = 0  # if the next tile is there, the value warps are held back until this percentage of its dot products is done
+    early_values: bool = True
+    pending: int = 1
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,10 @@ class Generation:
 
 HOPPER = Generation(
     blocks={
-        8: (Schedule((64, 208, 120), score_batch=0, value_batch=0, chains=5), Costs(3.5, 0.95, 0.5)),
-        16: (Schedule((56, 232, 112), score_batch=0, value_batch=0, chains=5), Costs(3.7, 1.15, 1.0)),
-        32: (Schedule((56, 168, 144), score_batch=2, value_batch=0, chains=2), Costs(4.5, 1.5, 1.6)),
-        64: (Schedule((32, 128, 176), score_batch=1, value_batch=1, chains=2), Costs(6.0, 2.1, 3.0)),
+        8: (Schedule((56, 200, 128), score_batch=0, value_batch=0, chains=5), Costs(3.5, 0.95, 0.5)),
+        16: (Schedule((32, 224, 128), score_batch=0, value_batch=0, chains=3), Costs(3.7, 1.15, 1.0)),
+        32: (Schedule((56, 200, 128), score_batch=4, value_batch=2, chains=2, lag=100), Costs(4.5, 1.5, 1.6)),
+        64: (Schedule((32, 128, 176), score_batch=2, value_batch=1, chains=1, lag=100), Costs(6.0, 2.1, 3.0)),
     },
     sm_bytes_per_us=50e3,
     memory_bytes_per_us=2.9e6,

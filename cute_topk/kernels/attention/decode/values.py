@@ -11,11 +11,25 @@ from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from ...primitives.arithmetic import divide, pick
 from ...primitives.cluster import arrive, await_barrier
-from ...primitives.memory import load, load_words
+from ...primitives.memory import load, load_words, store
 from ...primitives.mma import load_matrices, multiply_pairs, permute_bytes
 from ...primitives.threads import from_partner, lane, sync_warp, thread
 from ..arguments import Arguments
-from .block import FINISH, RESCALE, Task, Turn, factors_at, own_heads, ratios_at, row_at, shared, slot_of, stage_of, weights_at
+from .block import (
+    NO_MORE_TILES,
+    Task,
+    Turn,
+    await_tile,
+    barrier_at,
+    factors_at,
+    own_heads,
+    ratios_at,
+    row_at,
+    shared,
+    slot_of,
+    stage_of,
+    weights_at,
+)
 from .formats.row import Span
 from .layout import TILE, VALUE_WARPS, DecodeConfig
 from .merge import Column, deal_parcels, merge
@@ -30,30 +44,37 @@ def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     is_last = warp >= (4 if const_expr(config.schedule.value_batch) else VALUE_WARPS - 1)
     deal = deal_parcels(config)
     sums = cute.make_rmem_tensor(len(usual) * config.heads // 2, Float32)
+    tiles = Int32(0)
     if const_expr(usual == last):
-        _sum_tiles(config, warp, usual, sums)
+        tiles = _sum_tiles(config, warp, usual, sums)
     elif is_last:
-        _sum_tiles(config, warp, last, sums)
+        tiles = _sum_tiles(config, warp, last, sums)
     else:
-        _sum_tiles(config, warp, usual, sums)
+        tiles = _sum_tiles(config, warp, usual, sums)
+    await_barrier(barrier_at(config.offsets.weighed, slot_of(tiles)), slot_of(tiles).parity)
+    _rescale(config, slot_of(tiles), sums)  # by the inverse totals, which makes the sums the block's own weighted mean
     merge(config, arguments, task, deal, _finished_columns(config, arguments, task, warp, is_last, sums))
 
 
 @cute.jit
-def _sum_tiles(config: DecodeConfig, warp: Int32, spans: tuple[Span, ...], sums: Any) -> None:
-    """The scorers' last notice turns the sums into the block's own weighted mean."""
+def _sum_tiles(config: DecodeConfig, warp: Int32, spans: tuple[Span, ...], sums: Any) -> Int32:
+    """Returns their number."""
     sums.fill(0.0)
-    tile, notice = Int32(0), Int32(0)
-    while notice & FINISH == 0:
-        slot = slot_of(tile)
-        await_barrier(shared(config.offsets.weighed + slot.buffer * 8), slot.parity)
-        notice = load(shared(config.offsets.notices + slot.buffer * 4))
-        if notice & RESCALE != 0:
-            _rescale(config, slot, sums)
-        if notice & FINISH == 0:
-            _add_tile(config, tile, warp, spans, sums)
-            _release(config, tile)
+    tile = Int32(0)
+    mask = await_tile(config, tile)
+    while mask != NO_MORE_TILES:
+        _add_tile(config, tile, warp, spans, sums)
+        _release(config, tile)
         tile += 1
+        mask = await_tile(config, tile)
+    return tile
+
+
+@cute.jit
+def _await_weights(config: DecodeConfig, slot: Turn, sums: Any) -> None:
+    await_barrier(barrier_at(config.offsets.weighed, slot), slot.parity)
+    if load(shared(config.offsets.rescale + slot.buffer * 4)) != 0:
+        _rescale(config, slot, sums)
 
 
 def _columns(config: DecodeConfig, warp: Any) -> list[Any]:
@@ -79,8 +100,8 @@ def _rescale(config: DecodeConfig, slot: Turn, sums: Any) -> None:
 
 def _release(config: DecodeConfig, tile: Int32) -> None:
     sync_warp()
-    arrive(shared(config.offsets.stage_free + stage_of(config, tile).buffer * 8), when=lane() == 0)
-    arrive(shared(config.offsets.slot_free + slot_of(tile).buffer * 8), when=lane() == 0)
+    arrive(barrier_at(config.offsets.stage_free, stage_of(config, tile)), when=lane() == 0)
+    arrive(barrier_at(config.offsets.slot_free, slot_of(tile)), when=lane() == 0)
 
 
 def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span, ...], sums: Any) -> None:
@@ -111,6 +132,10 @@ def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span,
             elif first_row % 32 == 0:
                 steps.append(Step(number, partial(fetch_narrow, number, first_row), partial(_widen_values, span, k)))
 
+    if config.widens_early:
+        await_barrier(barrier_at(config.offsets.dotted, slot), slot.parity)
+        steps = [_converted(step, never=warp > tile + VALUE_WARPS) for step in steps]
+    _await_weights(config, slot, sums)
     before = {number: [sums[number * size + i] for i in range(size)] for number in range(len(spans))}
     if batch:
         after = multiply_by_group(before, steps, weights, batch)
@@ -123,6 +148,14 @@ def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span,
     for number, values in after.items():
         for i, value in enumerate(values):
             sums[number * size + i] = value
+
+
+def _converted(step: Step, never: Boolean) -> Step:
+    """The same step, with its loading and converting done now. A store that never happens keeps ptxas from putting them off."""
+    terms = list(step.convert(step.fetch()))
+    for term in terms:
+        store(shared(0), *term.a, when=never)
+    return step._replace(fetch=lambda: terms, convert=list)
 
 
 def _widen_values(span: Span, k: int, fetched: tuple[list[Int32], list[Int32]]) -> Iterator[Term]:
