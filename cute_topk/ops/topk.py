@@ -193,7 +193,7 @@ def _checked_outputs(
 
 
 def _plan(signature: TopK, device: Device, problem: Problem) -> _Plan:
-    run = topk_launch.plan(signature, device, problem.windows.rows, problem.windows.width)
+    run = topk_launch.plan(signature, device, problem)
     return _Plan(device, run, [value if isinstance(value, int) else 0 for value in flatten(problem)])
 
 

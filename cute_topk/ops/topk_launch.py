@@ -1,6 +1,7 @@
 """Launching a checked top-k: the kernel, its grid, its workspace and its seed."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 from .. import jit
 from ..kernels.contract import Device
 from ..kernels.topk import config
+from ..kernels.topk.arguments import Problem
 from ..signatures import TopK
 from . import workspace
 
@@ -27,26 +29,32 @@ class _Overrides:
 _overrides = _Overrides()
 
 
-def plan(signature: TopK, device: Device, rows: int, width: int) -> Callable[..., None]:
-    """Returns the function that launches a flattened `Problem` of this shape on the current stream."""
+def plan(signature: TopK, device: Device, problem: Problem) -> Callable[..., None]:
+    """Returns the function that launches such a problem, flattened, on the current stream. This one has tensors or None for addresses."""
+    rows, width = problem.windows.rows, problem.windows.width
     kernels = jit.kernels(signature, device)
     choice = config.choose(tuple(kernels), device, rows, width, signature.k)  # type: ignore[arg-type]
     if choice.list_bytes > workspace.MOST_LIST_BYTES:
         choice = config.choose(tuple(kernels), device, rows, width, signature.k, may_deal=False)  # type: ignore[arg-type]
-    launch, blocks, cluster, division, list_bytes = (
-        kernels[choice.config],
-        choice.blocks,
-        choice.cluster,
-        choice.division,
-        choice.list_bytes,
-    )
+    launch = functools.partial(kernels[choice.config], *choice.grid, choice.cluster)
+    fixed, list_bytes = (*shortcuts(problem), *choice.division), choice.list_bytes
 
-    def run(*problem: int) -> None:
+    def run(*scalars: int) -> None:
         seed = _random_bits(31) if _overrides.seed is None else _overrides.seed
         headers, lists, _held = workspace.acquire(device, rows, list_bytes) if list_bytes else (0, 0, ())
-        launch(blocks, 1, cluster, *problem, *division, seed, headers, lists, _overrides.trace)
+        launch(*scalars, *fixed, seed, headers, lists, _overrides.trace)
 
     return run
+
+
+def shortcuts(problem: Problem) -> tuple[int, int]:
+    """`Arguments.plain_lens_step` and `plain_output`: found here once, and not by every thread of every launch."""
+    windows, outputs = problem.windows, problem.outputs
+    plain_lens = windows.lens.address is not None and windows.starts.address is None and windows.next_n == windows.compress_ratio == 1
+    step = max(windows.lens.step, 4) if windows.rows == 1 else windows.lens.step
+    extras = outputs.offsets, outputs.table, outputs.values, outputs.positions
+    plain_output = all(extra.address is None for extra in extras) and not outputs.wide and outputs.fill == -1
+    return step if plain_lens and windows.lens.step % 2 == 0 and step < 2**31 else 0, int(plain_output)
 
 
 @contextlib.contextmanager

@@ -119,3 +119,13 @@ def set_bits(address: Any, bits: Any, when: Any = None) -> None:
 
 def read_clock() -> Int32:
     return statement("mov.u32 $0, %clock;", results=[Int32])[0]
+
+
+def copy_sparse_async(target: Int32, source: Int64) -> None:
+    """`copy_async` for scattered places: a miss fetches 64 bytes into the L2 cache, not 128."""
+    statement("cp.async.cg.shared.global.L2::64B [$0], [$1], 16;", target, source)
+
+
+def append_if(when: Any, address: Int32, word: Int32) -> Int32:
+    """Store a word in shared memory and return the address after it; or do nothing, and return the same address."""
+    return statement("@$3 st.shared.b32 [$0], $2; @$3 add.s32 $0, $0, 4;", address, word, when, results=[Int32], tied=1)[0]

@@ -69,9 +69,9 @@ class Division(NamedTuple):
     team_sample_span: I32  # the same if they stay spread over a cluster
     prefetched_bytes: I32  # of its first row, that a block asks for before it knows the length
     quota: I32  # survivors that a dealt block may put in the workspace; 0: blocks are never dealt
-    deal_slope: F32  # they are dealt if the longest row exceeds slope * all rows + margin, these three in units of 1,024 scores
-    deal_margin: F32
-    deal_rate: F32  # the most blocks that a row gets for each such unit
+    deal_length: I32  # they are dealt if the longest row exceeds this length plus `deal_slope` times all rows
+    deal_slope: F32
+    deal_rate: F32  # the most blocks that a row gets for each `config.LOAD_UNIT` scores
 
 
 class Event(IntFlag):
@@ -82,12 +82,14 @@ class Event(IntFlag):
     LIST_FULL = 4
     MERGED_IN_BATCHES = 8
     TOO_FEW = 16
-    LAST_RESORT = 32
-    NARROWED = 64
+    NARROWED = 32
+    NARROWED_SAMPLE = 64
 
 
 class Arguments(NamedTuple):
     problem: Problem
+    plain_lens_step: I32  # bytes from one row's length to the next if `lens` is int32 and nothing changes its meaning; else 0
+    plain_output: I32  # 1 if the only output is int32 positions, filled with -1
     division: Division
     seed: I32
     headers: Address  # of the workspace: 8 bytes a row, zero before and after each launch

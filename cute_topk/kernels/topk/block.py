@@ -15,16 +15,17 @@ class Block(Fixed):
     def __init__(self, config: TopKConfig, arguments: Arguments) -> None:
         self.config, self.threads = config, config.threads
         self.problem, self.division, self.k = arguments.problem, arguments.division, arguments.problem.k
+        self.plain_output = arguments.plain_output
         self.seed, self.headers, self.lists, self.trace = arguments.seed, arguments.headers, arguments.lists, arguments.trace
-        self.index = cute.arch.block_idx()[0]
+        self.index = cute.arch.block_idx()[0] + cute.arch.block_idx()[1] * cute.arch.grid_dim()[0]
         # The reduction hides the address from ptxas, which would rebuild it from a slow special register in every loop.
         base = across_warp(shared_base(), "max.u32")
         self.at: Any = Layout._make(base + offset for offset in config.layout)
-        self.listed, self.list_end, self.winners_placed, self.members_placed = (self.at.listed + 4 * i for i in range(4))
+        self.listed, self.list_end, self.placed, self.members_placed = (self.at.listed + 4 * i for i in range(4))
         self.winners: Int32 = self.at.ring if config.capacity else self.at.list
 
-    def note(self, event: Event, when: Any = True) -> None:
-        set_bits(self.trace, event.value, when=(self.trace != 0) & (thread() == 0) & when)
+    def note(self, event: Event) -> None:
+        set_bits(self.trace, event.value, when=(self.trace != 0) & (thread() == 0))
 
     def mark(self, phase: str) -> None:
         if self.config.timed:

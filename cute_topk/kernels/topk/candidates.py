@@ -1,7 +1,7 @@
 """What a selection can run over: a block's list of survivors, a whole row, or the threads' samples.
 
-Each has `fold(visit, state)`, which threads a state through `visit(state, score, position, valid)` for every candidate.
-Those that winners are placed from also have `each_batch(visit)`, where a batch answers comparisons with one bit a candidate.
+The usual path goes by `each_batch(visit)`. A batch is a few scores in each thread's registers, and answers a comparison with one
+bit a score. The rare paths go one score at a time: `fold(visit, state)` threads a state through `visit(state, score, position)`.
 """
 
 from collections.abc import Callable
@@ -9,110 +9,115 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from ..primitives.arithmetic import divide, pick, top_bit
-from ..primitives.asm import as_float
-from ..primitives.halves import greater_or_nan
-from ..primitives.memory import await_copies, commit_copies, load, load_if, load_words_if
+from ..primitives.arithmetic import pick, top_bit
+from ..primitives.asm import as_float, rarely
+from ..primitives.memory import await_copies, commit_copies, load_if, load_words
 from ..primitives.threads import lane, thread, warp
 from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
 from .config import ENTRY_BYTES
-from .scores import bound_above, exceeding, mask_bit, unpacked
+from .scores import greatest_score, greatest_word, mask_bit, minus_infinity, reaching, unpacked
 from .stream import Chunks, Ring
 
-Visit = Callable[[Any, Float32, Int32, Boolean], Any]
+Visit = Callable[[Any, Float32, Int32], Any]
 
 _RESIDENT_SCORES = 16  # a thread's share of one chunk of a short row: 8K scores are then one chunk for each of 16 warps
+_LIST_BATCH = (0, 1, 64, 65)  # a thread's entries among a warp's 128: two aligned pairs
+
+
+class _ListBatch(Fixed):
+    def __init__(self, block: Block, first: Int32, count: Int32) -> None:
+        self.entries = block.at.list + (first + 2 * lane()) * ENTRY_BYTES
+        words = [word for index in _LIST_BATCH[::2] for word in load_words(self.entries + index * ENTRY_BYTES, 4)]
+        self.scores, self.positions = [as_float(word) for word in words[::2]], words[1::2]
+        self.valid = [count - first - 2 * lane() > index for index in _LIST_BATCH]
+        self.bits = [1 << n for n in range(len(_LIST_BATCH))]
+
+    def reaching(self, edge: Float32) -> Int32:
+        return sum(pick(valid & ~(score < edge), bit, 0) for score, valid, bit in zip(self.scores, self.valid, self.bits, strict=True))
+
+    def take(self, mask: Int32) -> tuple[Int32, Float32, Int32]:
+        """Clear one bit of a mask; returns the rest, and that bit's score and position."""
+        bit = top_bit(mask)
+        score, position = load_words(self.entries + (bit * 0x21 & 0x41) * ENTRY_BYTES, 2)
+        return mask ^ (Int32(1) << bit), as_float(score), position
 
 
 class Survivors(Fixed):
-    """The list. It is one batch, in which a thread's bit j stands for entry `thread + j * threads`."""
+    """The list."""
 
     def __init__(self, block: Block, count: Int32) -> None:
-        self.count, self.threads, self.pitch = count, block.threads, block.threads * ENTRY_BYTES
-        self.first = block.at.list + thread() * ENTRY_BYTES
+        self.block, self.count = block, count
+
+    @cute.jit
+    def each_batch(self, visit: Callable[[Any], None]) -> None:
+        size = 32 * len(_LIST_BATCH)
+        for first in range(warp() * size, self.count, self.block.config.warps * size, unroll=1):
+            visit(_ListBatch(self.block, first, self.count))
 
     @cute.jit
     def fold(self, visit: Visit, state: Any) -> Any:
-        """Two entries a turn, to overlap their loads."""
-        for base in range(0, self.count - (thread() & -32), 2 * self.threads, unroll=1):
-            state = self._visit_two(visit, state, base)
+        for index in range(thread(), self.count, self.block.threads, unroll=1):
+            state = visit(state, *self.entry(index))
         return state
 
-    def _visit_two(self, visit: Visit, state: Any, base: Int32) -> Any:
-        present = [base + thread() + j * self.threads < self.count for j in range(2)]
-        entries = [load_words_if(valid, self.first + base * ENTRY_BYTES + j * self.pitch, 2) for j, valid in enumerate(present)]
-        for valid, (bits, position) in zip(present, entries, strict=True):
-            state = visit(state, as_float(bits), position, valid)
-        return state
-
-    def each_batch(self, visit: Callable[[Any], None]) -> None:
-        visit(self)
-
-    @cute.jit
-    def above(self, first_key: Int32, second_key: Int32) -> tuple[Int32, Int32]:
-        first_bound, second_bound = bound_above("float32", first_key), bound_above("float32", second_key)
-        first, second, bit = Int32(0), Int32(0), Int32(1)
-        for entry in range(self.first, self.first + (self.count - thread()) * ENTRY_BYTES, self.pitch, unroll=1):
-            bits = load(entry)
-            first |= greater_or_nan("f32", bits, first_bound, False) & bit
-            second |= greater_or_nan("f32", bits, second_bound, False) & bit
-            bit += bit
-        return first, second
-
-    def take(self, mask: Int32) -> tuple[Int32, Int32]:
-        bit = top_bit(mask)
-        return mask ^ (Int32(1) << bit), self.first + bit * self.pitch
-
-    def score(self, entry: Int32) -> Float32:
-        return load(entry, Float32)
-
-    def position(self, entry: Int32) -> Int32:
-        return load(entry + 4)
+    def entry(self, index: Int32) -> tuple[Float32, Int32]:
+        score, position = load_words(self.block.at.list + index * ENTRY_BYTES, 2)
+        return as_float(score), position
 
 
-class _Chunk(Fixed):
-    """The batch of a row: one thread's scores in one chunk."""
+class ListOrRow(Survivors):
+    """The list, or the `ResidentRow` in its place: the rare paths are compiled once for both."""
+
+    def __init__(self, block: Block, job: Job, count: Int32, resident: Boolean) -> None:
+        super().__init__(block, count)
+        self.resident, self.first_score = resident, block.at.list + (Int32(job.scores) & 15)
+
+    def entry(self, index: Int32) -> tuple[Float32, Int32]:
+        config, listed = self.block.config, self.block.at.list + index * ENTRY_BYTES
+        stored = load_if(self.resident, self.first_score + index * config.score_bytes, 0, element=config.element)
+        score = load_if(~self.resident, listed, unpacked(config.dtype, [stored])[0], Float32)
+        return score, load_if(~self.resident, listed + 4, index)
+
+
+class _RowBatch(Fixed):
+    """One thread's part of one chunk. What lies outside the row reads as -inf, and is in no mask."""
 
     def __init__(self, block: Block, chunks: Chunks, chunk: Int32, slot: Int32) -> None:
-        self.config, self.chunks, self.slot = block.config, chunks, slot
-        self.words, self.valid, self.first = chunks.read(slot), chunks.valid(chunk), chunks.first_position(chunk)
+        self.config, self.chunks, self.slot, self.first = block.config, chunks, slot, chunks.first_position(chunk)
+        self.words, self.inside = self._read(chunk)
+        self.scores = unpacked(self.config.dtype, self.words)
+        self.positions = [self.first + chunks.offset(n) for n in range(len(self.scores))]
+        self.valid = [True] * len(self.scores)
+        self.bits = [mask_bit(self.config.dtype, n) for n in range(len(self.scores))]
 
-    def fold(self, visit: Visit, state: Any) -> Any:
-        for n, score in enumerate(unpacked(self.config.dtype, self.words)):
-            state = visit(state, score, self.first + self.chunks.offset(n), (self.valid & mask_bit(self.config.dtype, n)) != 0)
-        return state
+    @cute.jit
+    def _read(self, chunk: Int32) -> tuple[list[Int32], Int32]:
+        words, inside = self.chunks.read(self.slot), Int32(-1)
+        if rarely(self.chunks.is_edge(chunk)):
+            inside = self.chunks.inside(chunk)
+            words = self._blanked(words, inside)
+        return words, inside
 
-    def above(self, *keys: Int32) -> list[Int32]:
-        return [exceeding(self.config, self.words, bound_above(self.config.dtype, key)) & self.valid for key in keys]
+    def _blanked(self, words: list[Int32], inside: Int32) -> list[Int32]:
+        unit, ones = (1, -1) if self.config.dtype == "float32" else (0x10001, 0xFFFF)
+        kept = [(inside >> j & unit) * ones for j in range(len(words))]
+        return [word & keep | minus_infinity(self.config.dtype) & ~keep for word, keep in zip(words, kept, strict=True)]
 
-    def take(self, mask: Int32) -> tuple[Int32, Int32]:
-        return self.chunks.take(mask)
+    def reaching(self, edge: Float32) -> Int32:
+        return reaching(self.config, self.words, edge) & self.inside
 
-    def score(self, offset: Int32) -> Float32:
-        return self.chunks.widened(self.chunks.stored(self.slot, offset))
-
-    def position(self, offset: Int32) -> Int32:
-        return self.first + offset
-
-
-class _Row(Fixed):
-    def _each_chunk(self, visit: Callable[[_Chunk, Any], Any], state: Any) -> Any:
-        raise NotImplementedError
-
-    def fold(self, visit: Visit, state: Any) -> Any:
-        return self._each_chunk(lambda chunk, state: chunk.fold(visit, state), state)
-
-    def each_batch(self, visit: Callable[[Any], None]) -> None:
-        self._each_chunk(lambda chunk, state: visit(chunk) or state, Int32(0))
+    def take(self, mask: Int32) -> tuple[Int32, Float32, Int32]:
+        mask, offset = self.chunks.take(mask)
+        return mask, self.chunks.widened(self.chunks.stored(self.slot, offset)), self.first + offset
 
 
-class ResidentRow(_Row):
+class ResidentRow(Fixed):
     """A short row, copied once to where the list would be."""
 
     def __init__(self, block: Block, job: Job) -> None:
-        self.block, self.chunks = block, Chunks(block, job, _RESIDENT_SCORES // block.config.vector_scores)
+        self.block, self.length, self.chunks = block, job.length, Chunks(block, job, _RESIDENT_SCORES // block.config.vector_scores)
         self.first_slot = block.at.list + lane() * 16
 
     @cute.jit
@@ -121,38 +126,67 @@ class ResidentRow(_Row):
             self.chunks.fetch(chunk, self.first_slot + chunk * self.chunks.bytes)
         commit_copies()
 
-    def glimpse(self) -> tuple[Float32, Boolean]:
-        """Wait for the copy. Returns one of this thread's scores, and whether it has one."""
+    def glimpse(self) -> tuple[Float32, Float32]:
+        """Wait for the copy. Returns a score that the k-th is hardly below, and a high one; or NaNs, if the thread has no whole chunk.
+
+        The least of all threads' bests of eight is near the median. That leaves the lower half of the row one bin, and no conflicts.
+        """
+        dtype, chunks = self.block.config.dtype, self.chunks
+        later = warp() + self.block.config.warps
+        chunk = pick((later < chunks.whole) & ((lane() & 1) == 0), later, warp())
+        present, few_wanted = ~chunks.is_edge(chunk), 3 * self.block.k <= self.length
         await_copies()
-        vectors = divide(self.chunks.end, self.chunks.vector_scores)
-        chunk = pick(warp() + self.block.config.warps < self.chunks.whole, warp() + (lane() & 1) * self.block.config.warps, warp())
-        present = chunk * (self.chunks.bytes // 16) + lane() < vectors
-        word = load_if(present, self.first_slot + chunk * self.chunks.bytes + 12, 0)  # the last of a vector never precedes the row
-        return unpacked(self.chunks.dtype, [word])[-1], present
+        words = chunks.read(self.first_slot + chunk * chunks.bytes, chunks.vectors // 2)
+        best = pick(present, greatest_score(dtype, greatest_word(dtype, words)), float("nan"))
+        return pick(few_wanted | ~present, best, unpacked(dtype, words[:1])[0]), best
 
     @cute.jit
-    def _each_chunk(self, visit: Callable[[_Chunk, Any], Any], state: Any) -> Any:
+    def each_batch(self, visit: Callable[[Any], None]) -> None:
         for chunk in range(warp(), self.chunks.count, self.block.config.warps, unroll=1):
-            state = visit(_Chunk(self.block, self.chunks, chunk, self.first_slot + chunk * self.chunks.bytes), state)
-        return state
+            visit(_RowBatch(self.block, self.chunks, chunk, self.first_slot + chunk * self.chunks.bytes))
 
 
-class StreamedRow(_Row):
+class StreamedRow(Fixed):
     """This block's share of a row of any length, read again for each pass."""
 
     def __init__(self, block: Block, job: Job) -> None:
         self.block, self.ring = block, Ring(block, job)
 
+    def each_batch(self, visit: Callable[[Any], None]) -> None:
+        self._each_chunk(lambda state, batch: visit(batch) or state, Int32(0))
+
+    def fold(self, visit: Visit, state: Any, lower: Float32) -> Any:
+        """Only over the scores that reach `lower`."""
+        return self._each_chunk(lambda state, batch: _fold_mask(batch, batch.reaching(lower), visit, state), state)
+
     @cute.jit
-    def _each_chunk(self, visit: Callable[[_Chunk, Any], Any], state: Any) -> Any:
+    def _each_chunk(self, visit: Callable[[Any, _RowBatch], Any], state: Any) -> Any:
         ring = self.ring
         ring.fill()
         chunk, slot = ring.first_chunk, ring.first_slot
         while chunk < ring.chunks.count:
             await_copies(ring.stages - 1)
-            state = visit(_Chunk(self.block, ring.chunks, chunk, slot), state)
+            state = visit(state, _RowBatch(self.block, ring.chunks, chunk, slot))
             chunk, slot = ring.advance(chunk, slot)
         return state
+
+
+class RowFrom(Fixed):
+    """The scores of a `StreamedRow` that reach a number."""
+
+    def __init__(self, row: StreamedRow, lower: Float32) -> None:
+        self.row, self.lower = row, lower
+
+    def fold(self, visit: Visit, state: Any) -> Any:
+        return self.row.fold(visit, state, self.lower)
+
+
+@cute.jit
+def _fold_mask(batch: _RowBatch, mask: Int32, visit: Visit, state: Any) -> Any:
+    while mask != 0:
+        mask, score, position = batch.take(mask)
+        state = visit(state, score, position)
+    return state
 
 
 class Samples(Fixed):
@@ -162,4 +196,4 @@ class Samples(Fixed):
         self.score, self.position = score, position
 
     def fold(self, visit: Visit, state: Any) -> Any:
-        return visit(state, self.score, self.position, Boolean(True))
+        return visit(state, self.score, self.position)

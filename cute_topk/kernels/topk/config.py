@@ -11,14 +11,15 @@ from .arguments import Arguments, Division
 
 LARGEST_K = 16384
 LARGEST_SAMPLED_K = 4096  # beyond this the survivors would not fit a block, and each pass of the selection reads the row
-FINALISTS = 256  # this few candidates are ranked by comparing all pairs
+FINALISTS = 256  # this few candidates are ranked by comparing all pairs; no more than a block has threads
 TEAM_BINS = 128  # a cluster's histograms cross its network, at about 15 bytes a cycle
 TEAM_MESSAGE_BYTES = 2 * TEAM_BINS
 INBOX_PITCH = TEAM_MESSAGE_BYTES + 16  # keeps the senders' counts in different banks
 LARGEST_CLUSTER = 16
 ENTRY_BYTES = 8  # a score as float32, and its position
-HEADROOM = 1024  # a list must hold this many more than k, or making room in it would gain too little
+HEADROOM = 1280  # a list must hold this many more than k: the finalists that making room may leave, and one chunk
 LOAD_UNIT = 1024  # scores; keeps the sum of all rows' lengths within 32 bits
+SCRAMBLE = (0x21F0AAAD, 0x735A2D97)  # the multipliers of the hash that places the samples
 PHASES = ("started", "assigned", "sampled", "floor", "filtered", "merged", "threshold", "placed", "ranked", "written")
 
 
@@ -26,16 +27,17 @@ class Layout(NamedTuple):
     """Byte offsets in shared memory."""
 
     listed: int  # 4 words: entries claimed in the list, where a full list ends, winners placed, members of the last range placed
-    job: int  # a dealt block's row, part, parts; later what a header of the workspace held
-    found: int  # where a histogram crosses each of two targets
+    job: int  # a dealt block's row, part and parts; then what its header in the workspace held
     barriers: int  # of the two inboxes, the finalists and the gathered winners
     loads: int  # for each warp: the total and the greatest length of its rows
     sums: int  # for each warp, of a running sum
     spreads: int  # for each warp: its least and greatest score
     extremes: int  # for each warp: its least and greatest standing
-    bins: int  # then a spare one
+    bins: int  # one for each thread, and a spare one
+    running: int  # the counts through each bin, after a zero
     inboxes: int
-    finalists: int  # at first, each row's window
+    windows: int  # each row's start and length
+    finalists: int
     ring: int  # afterwards, the winners' positions
     list: int  # or the samples, or a whole short row, or the tables that order the winners
     size: int
@@ -55,6 +57,8 @@ class TopKConfig(KernelConfig):
     vectors: int
     stages: int  # chunks that a warp has in flight
     capacity: int  # of the list; 0 in the kernel for large k, which has none
+    sample_vectors: int
+    sparse: bool = True
     timed: bool = False  # writes the clock to the trace after each phase
 
     @property
@@ -91,26 +95,22 @@ class TopKConfig(KernelConfig):
         return 16 // self.score_bytes
 
     @property
-    def bins(self) -> int:
-        return 2 * self.threads
-
-    @property
     def stage_bytes(self) -> int:
         return self.threads * self.vectors * 16
 
     @property
     def most_draws(self) -> int:
         """Samples wait in the list."""
-        return 1 << (self.capacity * ENTRY_BYTES // (16 * self.threads)).bit_length() - 1
+        return 1 << (self.capacity * ENTRY_BYTES // (16 * self.sample_vectors * self.threads)).bit_length() - 1
 
     @property
     def layout(self) -> Layout:
         sizes = (
-            *(16, 32, 32, 32),
+            *(16, 32, 32),
             *(8 * self.warps, 4 * self.warps, 8 * self.warps, 16 * self.warps),
-            4 * self.bins + 16,
+            *(4 * self.threads + 16, 4 * self.threads + 16),
             2 * LARGEST_CLUSTER * INBOX_PITCH * self.teams,
-            8 * max(FINALISTS, self.threads),
+            *(8 * self.threads, 8 * self.threads),
         )
         small = list(accumulate(sizes, initial=0))
         ring = -(-small.pop() // 128) * 128
@@ -123,10 +123,11 @@ def _fitted(dtype: str, order: str | None, sampled: bool, tier: tuning.Tier, lim
     """The tier's kernel with as much of its ring and list as there is room for, if that is enough."""
     teams, room = limits.clusters and tier.blocks_per_sm == 1, limits.shared_bytes(tier.blocks_per_sm)
     capacities = range(tier.capacity, LARGEST_SAMPLED_K + HEADROOM - 1, -512) if sampled else [0]
-    for vectors in range(tier.vectors[dtype == "float32"], 0, -1):
+    for vectors in (count for count in (4, 2, 1) if count <= tier.vectors):
         for stages in range(tier.ring_bytes // (tier.threads * vectors * 16), 1, -1):
-            for capacity in capacities if vectors != 3 else []:  # a chunk is a power of two
-                config = TopKConfig(dtype, order, limits.clusters, teams, tier.threads // 32, tier.blocks_per_sm, vectors, stages, capacity)
+            for capacity in capacities:
+                shape = tier.threads // 32, tier.blocks_per_sm, vectors, stages, capacity, tier.sample_vectors
+                config = TopKConfig(dtype, order, limits.clusters, teams, *shape)
                 if config.shared_bytes <= room:
                     return config
     return None
@@ -144,6 +145,11 @@ class Choice(NamedTuple):
     blocks: int
     cluster: int
     division: Division
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Clusters lie along y, which spares the kernel a division."""
+        return (self.cluster, self.blocks // self.cluster) if self.cluster > 1 else (self.blocks, 1)
 
     @property
     def list_bytes(self) -> int:
@@ -166,13 +172,13 @@ def choose(
     cluster, wave = 1, config.per_sm * device.sm_count
     if config.teams and width > division.alone:
         cluster, wave = next(((size, count) for size, count in device.waves if count >= rows), (cluster, wave))
-    blocks, margin = cluster * wave, cluster * tier.deal_cost_bytes / config.score_bytes
+    blocks, margin = cluster * wave, cluster * tier.deal_cost_bytes // config.score_bytes
     if not (may_deal and config.capacity and rows < blocks and rows <= config.threads and width > max(margin, division.alone)):
         return Choice(config, cluster * rows, cluster, division)
     dealing = division._replace(
         quota=max(LARGEST_SAMPLED_K, k + HEADROOM),
         deal_slope=cluster / min(tier.readers, blocks),
-        deal_margin=margin / LOAD_UNIT,
+        deal_length=max(margin, division.alone),
         deal_rate=LOAD_UNIT * config.score_bytes / tier.share_bytes,
     )
     return Choice(config, blocks, cluster, dealing)
@@ -180,10 +186,12 @@ def choose(
 
 def _division(config: TopKConfig, tier: tuning.Tier, k: int) -> Division:
     def span(samples_in_top: int) -> int:
-        return round(math.log2(config.threads * config.vector_scores * k / samples_in_top)) if samples_in_top else 31
+        return (
+            round(math.log2(config.threads * config.sample_vectors * config.vector_scores * k / samples_in_top)) if samples_in_top else 31
+        )
 
     resident = config.capacity * ENTRY_BYTES // config.score_bytes - config.vector_scores  # less what misalignment may waste
     unsampled = min(tier.unsampled, resident) if config.capacity else 0
     alone = max(tier.alone_bytes // config.score_bytes, unsampled, k)
     spans = max(span(tier.samples_in_top), 15), max(span(tier.team_samples_in_top), 15)
-    return Division(unsampled, alone, *spans, tier.prefetched_bytes * config.modern, 0, 0.0, 0.0, 0.0)
+    return Division(unsampled, alone, *spans, tier.prefetched_bytes * config.modern, 0, 2**31 - 1, 0.0, 0.0)

@@ -16,7 +16,7 @@ from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
 from .config import LARGEST_SAMPLED_K
-from .histogram import sum_before
+from .histogram import running_total
 from .placement import Share
 from .scores import NAN_KEY, key_of, unpacked
 from .team import WINNERS_BARRIER, Team
@@ -116,7 +116,7 @@ class _Trie(Fixed):
         first = thread() * self.items
         vectors = [load_words_if(first + j < prefixes, self.words + (first + j) * 4, 4) for j in range(0, self.items, 4)]
         counts = [count_bits(word) for vector in vectors for word in vector]
-        running = [sum_before(self.block, sum(counts))]
+        running = [running_total(self.block, sum(counts)) - sum(counts)]
         for count in counts[:-1]:
             running.append(running[-1] + count)
         for j in range(0, self.items, 4):

@@ -4,16 +4,17 @@ from typing import Any
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from ..primitives.arithmetic import INT_MAX, INT_MIN, below, divide, pick, smaller
+from ..primitives.arithmetic import INT_MAX, INT_MIN, below, divide, pick, smaller, widen
+from ..primitives.asm import rarely
 from ..primitives.memory import load, load_if, load_wide_column, prefetch, store, store_narrow
 from ..primitives.threads import thread
 from .arguments import Matrix, Outputs
 from .assignment import Job
 from .block import Block
 from .placement import Share
+from .scores import minus_infinity
 
 _GROUP = 4  # winners whose table entries and scores a thread fetches at once
-_MINUS_INFINITY = {"float32": -0x800000, "bfloat16": 0xFF80, "float16": 0xFC00}
 _LINE_BYTES = 128
 
 
@@ -28,7 +29,7 @@ def _table_row(outputs: Outputs, row: Int32) -> tuple[Int64, Int32]:
 def prefetch_table(block: Block, job: Job) -> None:
     """One line a thread, so that `write` finds the page table in the L2 cache. A table of tiny pages is too long to be worth it."""
     outputs = block.problem.outputs
-    if outputs.table.address != 0:
+    if rarely(outputs.table.address != 0):
         table, width = _table_row(outputs, job.row)
         entry = (thread() * job.parts + job.part) * (_LINE_BYTES // 4)
         prefetch(table + Int64(entry * 4), when=entry < smaller(width, divide(job.length, outputs.page_size) + 1))
@@ -38,13 +39,14 @@ def prefetch_table(block: Block, job: Job) -> None:
 def write(block: Block, job: Job, share: Share, spoiled: Boolean) -> None:
     """A position of -1 is an empty slot. A `spoiled` row selects position 0 throughout."""
     outputs = block.problem.outputs
-    extras = outputs.offsets.address | outputs.table.address | outputs.values.address | outputs.positions.address
-    if (extras == 0) & (outputs.wide == 0) & ((outputs.fill == -1) | (job.length >= block.k)) & ~spoiled:
-        target = _slot(outputs.indices, job.row, share.first, 4)
+    if (block.plain_output != 0) & ~spoiled:
+        target = _slot(outputs.indices, job.row, share.first + thread(), 4)
         for i in range(thread(), share.count, 2 * block.threads, unroll=1):
-            second = load_if(i + block.threads < share.count, block.winners + (i + block.threads) * 4, 0)
-            store(target + Int64(i * 4), load(block.winners + i * 4))
-            store(target + Int64(i * 4) + block.threads * 4, second, when=i + block.threads < share.count)
+            both = i + block.threads < share.count
+            first, second = load(block.winners + i * 4), load_if(both, block.winners + (i + block.threads) * 4, 0)
+            store(target, first)
+            store(target + block.threads * 4, second, when=both)
+            target += block.threads * 8
     else:
         table, width = _table_row(outputs, job.row)
         offset = load_wide_column(outputs.offsets, job.row)
@@ -62,7 +64,7 @@ def _write_group(block: Block, job: Job, share: Share, first: Int32, spoiled: Bo
         entry = load_if(paged & (position >= 0) & below(page, width), table + Int64(page) * 4, -1)
         source = job.scores + Int64(position) * config.score_bytes
         fetched.append(
-            (i, position, page, entry, load_if(scored & (position >= 0), source, _MINUS_INFINITY[config.dtype], element=config.element))
+            (i, position, page, entry, load_if(scored & (position >= 0), source, minus_infinity(config.dtype), element=config.element))
         )
 
     for i, position, page, entry, score in fetched:
@@ -77,7 +79,7 @@ def _write_group(block: Block, job: Job, share: Share, first: Int32, spoiled: Bo
 
 
 def _slot(matrix: Matrix, row: Int32, slot: Int32, size: Any) -> Int64:
-    return matrix.address + Int64(row) * matrix.pitch + Int64(slot * size)
+    return matrix.address + widen(row) * matrix.pitch + widen(slot * size)
 
 
 def _write_integer(matrix: Matrix, wide: Int32, row: Int32, slot: Int32, value: Int64, when: Boolean) -> None:

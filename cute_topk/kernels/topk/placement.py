@@ -1,19 +1,24 @@
-"""From a threshold to the winners' positions, in shared memory and in no order."""
+"""From a threshold to the winners' positions, in shared memory and in no order.
+
+A block's winners come first. Members of the last range follow them if any will do. Otherwise they are *finalists*, and go to the
+team's leader, which ranks them and puts those that win after its own.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from ..primitives.arithmetic import clamp, count_bits, join_words, pick, smaller
-from ..primitives.memory import fetch_add, load_words, store
+from ..primitives.arithmetic import INT_MIN, clamp, count_bits, join_words, pick, smaller
+from ..primitives.memory import append_if, fetch_add, load_words, store
 from ..primitives.threads import from_lane, from_partner, lane, running_sum, sync_block, thread
-from .arguments import Event
 from .block import Block
-from .config import FINALISTS
-from .scores import NAN_KEY, key_in, position_in, standing_of
-from .team import FINALISTS_BARRIER, Team
-from .threshold import Threshold, narrow
+from .narrowing import Range
+from .scores import standing_of
+from .team import FINALISTS_BARRIER, Split, Team
+from .threshold import Bin
+
+_JUDGES = 8  # threads that count the rivals of one finalist, two each a turn
 
 
 class Share(NamedTuple):
@@ -23,101 +28,96 @@ class Share(NamedTuple):
     count: Int32
 
 
-@cute.jit
-def place(block: Block, team: Team, candidates: Any, threshold: Threshold) -> Share:
-    if (threshold.members > FINALISTS) & ~_any_will_do(block, threshold):
-        block.note(Event.NARROWED)
-        threshold = narrow(block, team, candidates, threshold, FINALISTS, block.config.order is None)
-    block.mark("threshold")
+def clear_finalists(block: Block) -> None:
+    """To the lowest standing, so that ranking may read past the last."""
+    store(block.at.finalists + thread() * 8, 0, INT_MIN)
 
-    unranked = _any_will_do(block, threshold)
-    members_kept = clamp(threshold.wanted - threshold.earlier_members, 0, threshold.own_members)
-    candidates.each_batch(partial(_sort_out, block, team, threshold, unranked, members_kept))
+
+def place_by_bin(block: Block, team: Team, candidates: Any, found: Bin, unranked: Boolean) -> None:
+    candidates.each_batch(partial(_place_batch, block, team, found, unranked))
+
+
+@cute.jit
+def _place_batch(block: Block, team: Team, found: Bin, unranked: Boolean, batch: Any) -> None:
+    winners = pick(found.upper == found.upper, batch.reaching(found.upper), 0)
+    members = batch.reaching(found.lower) ^ winners
+    # One scan numbers both. The address differs by lane so that ptxas does not wrap the atomic in a second one.
+    own = count_bits(winners) + (count_bits(members) << 16)
+    through = running_sum(own)
+    first = from_lane(fetch_add(block.placed + (lane() - 31) * 4, through, when=lane() == 31), 31) + through - own
+    index = (first >> 16) & 0xFFFF
+    while members != 0:  # first, because a finalist has far to go
+        members, score, position = batch.take(members)
+        _place_member(block, team, found.split, unranked, index, standing_of(score, position))
+        index += 1
+    _append_winners(block.winners + (first & 0xFFFF) * 4, batch, winners)
+
+
+def _append_winners(slot: Int32, batch: Any, winners: Int32) -> None:
+    for position, bit in zip(batch.positions, batch.bits, strict=True):
+        slot = append_if((winners & bit) != 0, slot, position)
+
+
+def place_by_range(block: Block, team: Team, candidates: Any, span: Range, unranked: Boolean) -> None:
+    candidates.fold(partial(_place_one, block, team, span, unranked), Int32(0))
+
+
+@cute.jit
+def _place_one(block: Block, team: Team, span: Range, unranked: Boolean, state: Int32, score: Float32, position: Int32) -> Int32:
+    standing = standing_of(score, position)
+    if standing > span.high:
+        store(block.winners + fetch_add(block.placed, 1) * 4, position)
+    elif standing >= span.low:
+        _place_member(block, team, span.split, unranked, fetch_add(block.members_placed, 1), standing)
+    return state
+
+
+@cute.jit
+def _place_member(block: Block, team: Team, split: Split, unranked: Boolean, index: Int32, standing: Int64) -> None:
+    place, words = split.earlier_members + index, (Int32(standing), Int32(standing >> 32))
+    store(block.winners + (split.own_winners + index) * 4, ~words[0], when=unranked & (place < split.wanted))
+    store(block.at.finalists + place * 8, *words, when=~unranked & (team.size == 1))
+    if const_expr(team.possible):
+        team.give_leader(block.at.finalists + place * 8, FINALISTS_BARRIER, *words, when=~unranked & (team.size > 1))
+
+
+@cute.jit
+def settle(block: Block, team: Team, split: Split, unranked: Boolean) -> Share:
+    """Wait until all is placed, and rank the finalists if there are any."""
     sync_block()
     block.mark("placed")
-
-    first = threshold.earlier_winners + pick(unranked, smaller(threshold.earlier_members, threshold.wanted), 0)
-    if ~unranked:
-        members_kept = Int32(0)
-        if Boolean(team.rank == team.leader):
-            members_kept = threshold.wanted
-            _rank_finalists(block, team, threshold)
+    first, kept = split.earlier_winners, Int32(0)
+    if unranked:
+        first += smaller(split.earlier_members, split.wanted)
+        kept = clamp(split.wanted - split.earlier_members, 0, split.own_members)
+    elif Boolean(team.rank == team.leader):
+        kept = split.wanted
+        _rank_finalists(block, team, split)
     block.mark("ranked")
-    return Share(first, threshold.own_winners + members_kept)
-
-
-def _any_will_do(block: Block, threshold: Threshold) -> Boolean:
-    """Whether it makes no difference which members are taken."""
-    all_win = threshold.members == threshold.wanted
-    return all_win if block.config.order else all_win | threshold.is_tied(block.config.dtype)
+    return Share(first, split.own_winners + kept)
 
 
 @cute.jit
-def _sort_out(block: Block, team: Team, threshold: Threshold, unranked: Boolean, members_kept: Int32, batch: Any) -> None:
-    """Scores above the range's keys are placed in bulk. The few within them are looked at one by one."""
-    top_key = key_in(threshold.high)
-    winners, reaching = batch.above(top_key, key_in(threshold.low) - 1)
-    winners = pick(top_key >= NAN_KEY, 0, winners)
-    close = reaching ^ winners
-
-    own = count_bits(winners)
-    through = running_sum(own)
-    # The address differs by lane so that ptxas does not wrap the atomic in a second scan.
-    warp_first = fetch_add(block.winners_placed + (lane() - 31) * 4, through, when=lane() == 31)
-
-    while close != 0:  # first, because a finalist has far to go
-        close, handle = batch.take(close)
-        position = batch.position(handle)
-        standing = standing_of(batch.score(handle), position)
-        if standing >= threshold.low:
-            won = standing > threshold.high
-            index = fetch_add(pick(won, block.winners_placed, block.members_placed), 1)
-            if won | unranked:
-                store(block.winners + pick(won, index, threshold.own_winners + index) * 4, position, when=won | (index < members_kept))
-            else:
-                _enter_finalist(block, team, threshold.earlier_members + index, standing)
-
-    slot = block.winners + (from_lane(warp_first, 31) + through - own) * 4
-    while winners != 0:
-        winners, handle = batch.take(winners)
-        store(slot, batch.position(handle))
-        slot += 4
-
-
-@cute.jit
-def _enter_finalist(block: Block, team: Team, index: Int32, standing: Int64) -> None:
-    target, low, high = block.at.finalists + index * 8, Int32(standing), Int32(standing >> 32)
+def _rank_finalists(block: Block, team: Team, split: Split) -> None:
     if const_expr(team.possible):
         if team.size > 1:
-            team.give_leader(target, FINALISTS_BARRIER, low, high)
-        else:
-            store(target, low, high)
-    else:
-        store(target, low, high)
-
-
-@cute.jit
-def _rank_finalists(block: Block, team: Team, threshold: Threshold) -> None:
-    """Four threads count the finalists that stand above one. Ends with a barrier."""
-    if const_expr(team.possible):
-        if team.size > 1:
-            team.await_gifts(FINALISTS_BARRIER, threshold.members * 8)
-    for first in range((thread() & -32) >> 2, threshold.members, block.threads // 4, unroll=1):
-        index = first + (lane() >> 2)
-        mine, rank = _finalist(block, smaller(index, threshold.members - 1)), Int32(0)
-        for rivals in range(thread() & 3, threshold.members + (thread() & 3), 16, unroll=1):
-            rank += _standing_above(block, mine, rivals, threshold.members)
-        rank += from_partner(rank, 1)
-        rank += from_partner(rank, 2)
-        wins = (index < threshold.members) & (rank < threshold.wanted) & ((thread() & 3) == 0)
-        store(block.winners + (threshold.own_winners + rank) * 4, position_in(mine), when=wins)
+            team.await_gifts(FINALISTS_BARRIER, split.members * 8)
+    judge = thread() & _JUDGES - 1
+    for first in range((thread() & -32) // _JUDGES, split.members, block.threads // _JUDGES, unroll=1):
+        low, high = load_words(block.at.finalists + (first + lane() // _JUDGES) * 8, 2)
+        rank = Int32(0)
+        for rivals in range(block.at.finalists, block.at.finalists + split.members * 8, 16 * _JUDGES, unroll=1):
+            rank += _standing_above(join_words(low, high), load_words(rivals + judge * 16, 4))
+        rank = _across_judges(rank)
+        store(block.winners + (split.own_winners + rank) * 4, ~low, when=(rank < split.wanted) & (judge == 0))
     sync_block()
 
 
-def _finalist(block: Block, index: Int32) -> Int64:
-    return join_words(*load_words(block.at.finalists + index * 8, 2))
+def _standing_above(mine: Int64, words: list[Int32]) -> Int32:
+    return pick(join_words(*words[:2]) > mine, 1, 0) + pick(join_words(*words[2:]) > mine, 1, 0)
 
 
-def _standing_above(block: Block, mine: Int64, first: Int32, count: Int32) -> Int32:
-    rivals = [first + step for step in range(0, 16, 4)]
-    return sum(pick((rival < count) & (_finalist(block, rival) > mine), 1, 0) for rival in rivals)
+def _across_judges(count: Int32) -> Int32:
+    for bit in range(_JUDGES.bit_length() - 1):
+        count += from_partner(count, 1 << bit)
+    return count

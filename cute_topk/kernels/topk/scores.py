@@ -5,13 +5,14 @@ A *standing* is an Int64 made of a key and a position, so that no two scores of 
 Hot loops avoid both. They compare whole words of scores with a *bound*, and keep the answers as one bit a score.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..primitives import halves
-from ..primitives.arithmetic import INT_MAX, INT_MIN, join_words, pick, smaller
+from ..primitives.arithmetic import INT_MAX, INT_MIN, join_words, pick, shift_right, smaller
 from ..primitives.asm import as_bits, as_float
 from ..primitives.mma import unpack
 from .config import TopKConfig
@@ -69,18 +70,49 @@ def bound_above(dtype: str, key: Int32) -> Int32:
     if dtype == "float32":
         return as_bits(score_of(key))
     if dtype == "float16":
-        return halves.float16_below(score_of(key)) * 0x10001
+        return halves.rounded_to_float16(score_of(key), "rm") * 0x10001
     upper = key >> 16
     return pick(upper < 0, 0x8000 - upper, upper) * 0x10001
 
 
 def exceeding(config: TopKConfig, words: Sequence[Int32], bound: Int32) -> Int32:
     """Bit j answers for word j. Of 16-bit scores it answers for the word's first, and bit 16 + j for its second."""
-    unit = 1 if config.dtype == "float32" else 0x10001
-    masks = [Int32(0), Int32(0)]  # two chains, to halve the latency
+    return _compared("gtu", config, words, bound)
+
+
+def reaching(config: TopKConfig, words: Sequence[Int32], edge: Float32) -> Int32:
+    """Like `exceeding`, for the scores that are NaN or at least a number."""
+    bound = as_bits(edge)
+    if config.dtype == "float16":
+        bound = halves.rounded_to_float16(edge, "rp") * 0x10001
+    elif config.dtype == "bfloat16":
+        bound = shift_right(bound + pick(bound < 0, 0, 0xFFFF), 16) * 0x10001
+    return _compared("geu", config, words, bound)
+
+
+def _compared(test: str, config: TopKConfig, words: Sequence[Int32], bound: Int32) -> Int32:
+    unit, mask = 1 if config.dtype == "float32" else 0x10001, Int32(0)
     for j, word in enumerate(words):
-        masks[j % 2] |= halves.greater_or_nan(PTX_TYPES[config.dtype], word, bound, config.modern) & _signed(unit << j)
-    return masks[0] | masks[1]
+        mask |= halves.compare(test, PTX_TYPES[config.dtype], word, bound, config.modern) & _signed(unit << j)
+    return mask
+
+
+def greatest_word(dtype: str, words: Sequence[Int32]) -> Int32:
+    """Of 16-bit scores, the greatest first half and the greatest second."""
+    return functools.reduce(functools.partial(halves.greatest, PTX_TYPES[dtype]), words)
+
+
+def greater(a: Float32, b: Float32) -> Float32:
+    return as_float(halves.greatest("f32", as_bits(a), as_bits(b)))
+
+
+def greatest_score(dtype: str, word: Int32) -> Float32:
+    return functools.reduce(greater, unpacked(dtype, [word]))
+
+
+def minus_infinity(dtype: str) -> int:
+    """A word full of it."""
+    return _signed({"float32": 0xFF800000, "bfloat16": 0xFF80FF80, "float16": 0xFC00FC00}[dtype])
 
 
 def mask_bit(dtype: str, score: int) -> int:
@@ -88,14 +120,12 @@ def mask_bit(dtype: str, score: int) -> int:
     return _signed(1 << (score if dtype == "float32" else score // 2 + score % 2 * 16))
 
 
-def is_one_value(dtype: str, low: Int32, high: Int32) -> Boolean:
-    """Whether at most one score of the dtype has a key in this range."""
-    if dtype == "bfloat16":
-        return (high >> 16) <= ((low + 0xFFFF) >> 16)
-    if dtype == "float16":
-        [greatest, _], [least, _] = (unpack("f16", halves.float16_below(score_of(key))) for key in (high, -low))
-        return (low == high) | (greatest <= -least)
-    return low == high
+def is_one_value(dtype: str, lower: Float32, width: Float32) -> Boolean:
+    """Whether a bin, whose width is a power of two that divides its edges, has room for just one 16-bit score."""
+    if dtype == "float32":
+        return Boolean(False)
+    nearest_zero = pick(lower < 0.0, -lower - width, lower)
+    return width <= nearest_zero * 2.0 ** -{"bfloat16": 7, "float16": 10}[dtype]
 
 
 def _signed(word: int) -> int:

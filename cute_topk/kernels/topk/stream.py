@@ -1,18 +1,19 @@
 """Reads a row in *chunks*: a few aligned vectors for each lane of one warp.
 
 A thread reads back only what it copied itself, so a stream needs no barrier. Chunks begin at the 16-byte boundary at or before
-the row's first score; `valid` masks what precedes that score, and nothing past the last one is read.
+the row's first score; `inside` masks what precedes that score, and nothing past the last one is read.
 """
 
-from cutlass import Float32, Int32, Int64, cute, range_constexpr
+from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 
-from ..primitives.arithmetic import clamp, divide, pick, shift_right, top_bit, widen
+from ..primitives.arithmetic import below, clamp, divide, pick, shift_right, smaller, top_bit, widen
+from ..primitives.asm import rarely
 from ..primitives.memory import commit_copies, copy_async, copy_part_async, load, load_words
-from ..primitives.threads import from_lane, lane, warp
+from ..primitives.threads import lane, warp
 from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
-from .scores import unpacked
+from .scores import mask_bit, unpacked
 
 VECTOR_PITCH = 32 * 16  # bytes between a thread's vectors
 
@@ -28,6 +29,7 @@ class Chunks(Fixed):
         self.base, self.skew = job.scores & -16, divide(Int32(job.scores) & 15, self.score_bytes)
         self.end = job.length + self.skew  # unsigned
         self.count, self.whole = divide(self.end + (self.scores - 1), self.scores), divide(self.end, self.scores)
+        self.first_whole = smaller(smaller(self.skew, 1), self.whole)
 
     def first_position(self, chunk: Int32) -> Int32:
         """Of this thread's scores."""
@@ -44,26 +46,25 @@ class Chunks(Fixed):
         if chunk < self.whole:
             for vector in range_constexpr(self.vectors):
                 copy_async(slot + vector * VECTOR_PITCH, source + vector * VECTOR_PITCH)
-        elif chunk < self.count:
-            for vector in range_constexpr(self.vectors):
+        elif rarely(chunk < self.count):
+            for vector in range(self.vectors, unroll=1):
                 size = clamp(self._left(chunk) * self.score_bytes - vector * VECTOR_PITCH, 0, 16)
                 copy_part_async(slot + vector * VECTOR_PITCH, source + vector * VECTOR_PITCH, size)
 
-    def read(self, slot: Int32) -> list[Int32]:
-        return [word for vector in range(self.vectors) for word in load_words(slot + vector * VECTOR_PITCH, 4)]
+    def read(self, slot: Int32, vectors: int | None = None) -> list[Int32]:
+        return [word for vector in range(vectors or self.vectors) for word in load_words(slot + vector * VECTOR_PITCH, 4)]
+
+    def is_edge(self, chunk: Int32) -> Boolean:
+        """Whether the chunk reaches outside the row."""
+        return ~below(chunk - self.first_whole, self.whole - self.first_whole)
 
     @cute.jit
-    def valid(self, chunk: Int32) -> Int32:
+    def inside(self, chunk: Int32) -> Int32:
         """The bits, as `scores.exceeding` numbers them, of this thread's scores that belong to the row."""
-        mask = Int32(-1)
-        if (chunk >= self.whole) | ((chunk == 0) & (self.skew != 0)):
-            # The shuffle keeps this a branch. Plain arithmetic would be flattened into the caller's loop.
-            left = pick(chunk >= self.whole, self._left(from_lane(chunk, 0)), self.scores)
-            mask = Int32(0)
-            for vector in range_constexpr(self.vectors):
-                mask |= self._leading(clamp(left - vector * 32 * self.vector_scores, 0, self.vector_scores)) << 4 * vector
-            mask &= ~self._leading(pick((chunk | lane()) == 0, self.skew, 0))
-        return mask
+        left, mask = pick(chunk >= self.whole, self._left(chunk), self.scores), Int32(0)
+        for vector in range(self.vectors, unroll=1):  # as a loop, it also stays a branch in its caller's
+            mask |= self._leading(clamp(left - vector * (32 * self.vector_scores), 0, self.vector_scores)) << 4 * vector
+        return mask & ~self._leading(pick((chunk | lane()) == 0, self.skew, 0))
 
     def _leading(self, count: Int32) -> Int32:
         """The bits of a vector's first scores."""
@@ -82,6 +83,10 @@ class Chunks(Fixed):
     def offset(self, score: int) -> int:
         """How far the thread's n-th score lies past its first."""
         return score // self.vector_scores * 32 * self.vector_scores + score % self.vector_scores
+
+    @property
+    def full_mask(self) -> int:
+        return sum(mask_bit(self.dtype, score) for score in range(self.scores // 32))
 
     def stored(self, slot: Int32, offset: Int32) -> Int32:
         """One score as it was copied; `widened` makes a number of it."""

@@ -6,7 +6,7 @@ to every block, so that all find the same threshold and know where in the output
 
 from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64, const_expr, cute
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from ..primitives.arithmetic import join_words, pick, smaller
 from ..primitives.cluster import (
@@ -18,32 +18,50 @@ from ..primitives.cluster import (
     publish_barriers,
     send,
 )
-from ..primitives.memory import load_if, load_words, store
-from ..primitives.threads import across_warp, count_in_block, from_partner, lane, running_sum, sync_block, thread, warp
+from ..primitives.memory import load, load_if, load_words, store
+from ..primitives.threads import (
+    across_warp,
+    any_in_block,
+    any_in_warp,
+    count_in_block,
+    from_lane,
+    from_partner,
+    lane,
+    running_sum,
+    sync_block,
+    thread,
+    warp,
+)
 from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
 from .config import INBOX_PITCH, LARGEST_CLUSTER, TEAM_BINS, TEAM_MESSAGE_BYTES
-from .histogram import clear_bins, cross
+from .histogram import accumulate, clear_bins
 
+UNCOUNTED = 1 << 30
 FINALISTS_BARRIER, WINNERS_BARRIER = 16, 24  # offsets, after those of the two inboxes
 
 
-class Tally(NamedTuple):
-    """Where the team's count reached its target. Each pair counts the candidates above that bin, and those inside it."""
+class Split(NamedTuple):
+    """How a range of scores divides the candidates: all above it win, and so do the best `wanted` of its members."""
 
-    depth: Int32
-    above: Int32
-    inside: Int32
-    earlier_above: Int32  # in the blocks of lower rank
-    earlier_inside: Int32
-    own_above: Int32
-    own_inside: Int32
+    wanted: Int32
+    members: Int32  # in the whole team; fewer than `wanted` if there were too few candidates
+    earlier_winners: Int32  # above the range, in the blocks of lower rank
+    earlier_members: Int32
+    own_winners: Int32
+    own_members: Int32
+
+    @staticmethod
+    def uncounted(wanted: Int32) -> "Split":
+        """By the range of all scores."""
+        return Split(wanted, Int32(UNCOUNTED), *[Int32(0)] * 4)
 
 
 def prepare_cluster(block: Block) -> None:
     """A block must `await_cluster` before it first sends. Only the barriers need publishing: peers touch nothing else that is set here."""
-    make_barrier(block.at.barriers + thread() * 8, 1, when=thread() < 4)
+    for barrier in range(4):
+        make_barrier(block.at.barriers + 8 * barrier, 1, when=thread() == 0)
     publish_barriers()
     arrive_in_cluster()
 
@@ -57,27 +75,33 @@ class Team(Fixed):
         self.size: Any = pick(job.dealt, 1, job.parts) if job is not None and self.possible else 1
         self.rank: Any = pick(job.dealt, 0, job.part) if job is not None and self.possible else 0
         self.leader = self.size - 1  # the last, so that what it alone places can follow its own winners
-        self.bins = pick(self.size > 1, TEAM_BINS, block.config.bins) if self.possible else block.config.bins
+        self.bins = pick(self.size > 1, TEAM_BINS, block.threads) if self.possible else block.threads
 
     @cute.jit
-    def tally(self, target: Int32) -> Tally:
-        """`histogram.cross` over the bins of all the team's blocks."""
+    def tally(self, split: Split) -> tuple[Int32, Split]:
+        """Once the members of a range are in the bins: the depth of the bin that holds the last winner, and the split by that bin."""
         if const_expr(self.possible):
-            found = Tally(*[Int32(0)] * 7)
+            depth, counts = Int32(0), [Int32(0)] * 6
             if self.size > 1:
-                found = self._tally_together(target)
+                depth, counts = self._tally_together(split.wanted)
             else:
-                found = self._tally_alone(target)
-            return found
+                depth, counts = self._tally_alone(split.wanted)
         else:
-            return self._tally_alone(target)
+            depth, counts = self._tally_alone(split.wanted)
+        above, inside, earlier_above, earlier_inside, own_above, own_inside = counts
+        earlier, own = split.earlier_winners + earlier_above, split.own_winners + own_above
+        return depth, Split(split.wanted - above, inside, earlier, earlier_inside, own, own_inside)
 
-    def _tally_alone(self, target: Int32) -> Tally:
-        [(depth, above, inside)] = cross(self.block, lambda total: total >= target)
-        return Tally(depth, above, inside, Int32(0), Int32(0), above, inside)
+    def _tally_alone(self, wanted: Int32) -> tuple[Int32, list[Int32]]:
+        through, running = accumulate(self.block), self.block.at.running
+        store(running + 4 + thread() * 4, through)
+        depth = smaller(count_in_block(through < wanted), self.block.threads - 1)
+        above = load(running + depth * 4)
+        inside = load(running + 4 + depth * 4) - above
+        return depth, [above, inside, Int32(0), Int32(0), above, inside]
 
-    def _tally_together(self, target: Int32) -> Tally:
-        """Running counts travel as 16 bits. One that saturates is beyond any target and any number of finalists all the same."""
+    def _tally_together(self, wanted: Int32) -> tuple[Int32, list[Int32]]:
+        """Running counts travel as 16 bits. One that saturates is beyond any k and any number of finalists all the same."""
         sync_block()
         counts = load_words(self.block.at.bins + lane() * 16, 4)
         running = [running_sum(sum(counts))]
@@ -87,21 +111,24 @@ class Team(Fixed):
             running = [smaller(total, 0xFFFF) for total in running]
         inbox = self._exchange(running[0] + (running[1] << 16), running[2] + (running[3] << 16))
 
-        # Four threads add up each bin, and the number of bins that fall short is the depth.
-        senders = [(thread() & 3) + first for first in range(0, LARGEST_CLUSTER, 4)]
-        total = sum(load_if(s < self.size, inbox + s * INBOX_PITCH + (thread() >> 2) * 2, 0, element="u16") for s in senders)
+        # Four threads add up each bin.
+        sender, cell = thread() & 3, inbox + (thread() & 3) * INBOX_PITCH + (thread() >> 2) * 2
+        total = sum(load_if(sender + n < self.size, cell + n * INBOX_PITCH, 0, element="u16") for n in range(0, LARGEST_CLUSTER, 4))
         total += from_partner(total, 1)
         total += from_partner(total, 2)
-        depth = smaller(count_in_block(total < target) >> 2, TEAM_BINS - 1)
+        depth = smaller(count_in_block(total < wanted) >> 2, TEAM_BINS - 1)
         clear_bins(self.block)
 
         cell = inbox + lane() * INBOX_PITCH + depth * 2
         above = load_if((lane() < self.size) & (depth > 0), cell - 2, 0, element="u16")
         inside = load_if(lane() < self.size, cell, 0, element="u16") - above
-        groups = (True, lane() < self.rank, lane() == self.rank)
-        return Tally(
-            depth, *(across_warp(n if group is True else pick(group, n, 0), "add.s32") for group in groups for n in (above, inside))
-        )
+        earlier = [across_warp(pick(lane() < self.rank, n, 0), "add.s32") for n in (above, inside)]
+        return depth, [
+            across_warp(above, "add.s32"),
+            across_warp(inside, "add.s32"),
+            *earlier,
+            *(from_lane(n, self.rank) for n in (above, inside)),
+        ]
 
     def _exchange(self, *words: Int32) -> Int32:
         """Give every block two words from each lane; warp w sends to block w. Returns the inbox, a row for each sender.
@@ -131,9 +158,19 @@ class Team(Fixed):
                 low, high = _least_pair(inbox + smaller(lane(), self.leader) * INBOX_PITCH)
         return low, ~high
 
-    def give_leader(self, target: Int32, barrier: int, *words: Int32) -> None:
+    @cute.jit
+    def any(self, condition: Boolean) -> Boolean:
+        """Over all the team's threads. Includes a barrier."""
+        found = any_in_block(condition)
+        if const_expr(self.possible):
+            if self.size > 1:
+                inbox = self._exchange(Int32(found), Int32(0))
+                found = any_in_warp(load(inbox + smaller(lane(), self.leader) * INBOX_PITCH) != 0)
+        return found
+
+    def give_leader(self, target: Int32, barrier: int, *words: Int32, when: Any = None) -> None:
         """Store into the leader, which counts the bytes in `await_gifts`."""
-        send(in_block(target, self.leader), in_block(self.block.at.barriers + barrier, self.leader), *words)
+        send(in_block(target, self.leader), in_block(self.block.at.barriers + barrier, self.leader), *words, when=when)
 
     def await_gifts(self, barrier: int, size: Int32) -> None:
         expect_bytes(self.block.at.barriers + barrier, size, when=thread() == 0)
