@@ -91,6 +91,11 @@ def set_registers(count: int, at_launch: int) -> None:
     (cute.arch.setmaxregister_increase if count > at_launch else cute.arch.setmaxregister_decrease)(count)
 
 
+def elected() -> Boolean:
+    """True in one lane of the warp, and known by the compiler to be so. Needs sm_90 or later."""
+    return statement("elect.sync _|$0, -1;", results=[Boolean])[0]
+
+
 def any_at_named(barrier: Any, threads: int, condition: Boolean) -> Boolean:
     """`sync_named` that also tells whether any of those threads' condition holds."""
     return statement(f"bar.red.or.pred $0, $1, {threads}, $2;", barrier, Boolean(condition), results=[Boolean])[0]

@@ -13,7 +13,6 @@ from .tuning import GENERATIONS, Generation
 
 DIMS, VALUE_DIMS = (64, 128, 192, 256, 512, 576), (64, 128, 256, 512)  # eight warps share the values evenly, 16 channels at a time
 STAGES = range(6, 1, -1)  # as many as fit; two let a copy overlap the arithmetic
-IN_FLIGHT = 2
 
 
 def _applies(shape: Shape) -> bool:
@@ -32,9 +31,7 @@ def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
     storage, kind = replace(shape.sources[0], kv_heads=1), {"float16": "f16", "bfloat16": "bf16"}[shape.dtype]
     found = []
     for heads, (schedule, _) in GENERATIONS[limits.arch].blocks.items():
-        depths = (
-            DecodeConfig(kind, storage, shape.dim, shape.value_dim, len(shape.sources), heads, n, IN_FLIGHT, schedule) for n in STAGES
-        )
+        depths = (DecodeConfig(kind, storage, shape.dim, shape.value_dim, len(shape.sources), heads, n, schedule) for n in STAGES)
         found += [config for config in depths if config.shared_bytes <= limits.block_shared_bytes][:1]
         if heads >= shape.heads // shape.sources[0].kv_heads:
             break

@@ -56,42 +56,51 @@ def load_row_scales(config: DecodeConfig, stage: Turn, half: int) -> RowScales:
 
 
 def dot_products(
-    config: DecodeConfig, stage: Turn, query: Operand | Fragments, scales: Sequence[RowScales], midway: Callable[[], None]
+    config: DecodeConfig,
+    stage: Turn,
+    query: Operand | Fragments,
+    scales: Sequence[RowScales],
+    midway: Callable[[], None],
+    last: Callable[[], None],
 ) -> list[Float32]:
     """The thread's share, numbered as the sums of a product. `scales` holds its two rows', or nothing. `midway` is called at the `lag`."""
     keys = row_at(config, stage, warp_in_group() * 16 + (lane() & 15)) + (lane() >> 4) * 16
     groups = list(_groups(config))
     if isinstance(query, Operand) and (config.row.exact_scales or not scales):
         steps = [step for group in groups for step in _steps(config, keys, group, 0, scales)]
-        [sums] = _multiply_by_group(config, steps, query, midway).values()
+        [sums] = _multiply_by_group(config, steps, query, midway, last).values()
         return scale_rows(sums, [row.power for row in scales]) if scales else sums
 
     chains = config.schedule.chains
-    last: dict[int, list[Float32] | None] = {}  # for each accumulator, the scales that it has yet to be multiplied by
+    owed: dict[int, list[Float32] | None] = {}  # for each accumulator, the scales that it has yet to be multiplied by
     by_group = []
     for number, group in enumerate(groups):
         chain, steps = number % chains, _steps(config, keys, group, number % chains, ())
         own = None if group.scale is None else [row.groups[group.scale] for row in scales]
-        if before := last.get(chain):
+        if before := owed.get(chain):
             own = own and [_as_divisor(scale, row) for scale, row in zip(own, scales, strict=True)]
             ratios = [old * reciprocal(new) for old, new in zip(before, own, strict=True)] if own else before
             steps[0] = steps[0]._replace(rescale=ratios)
-        last[chain] = own
+        owed[chain] = own
         by_group.append(steps)
     if isinstance(query, Operand):
-        partial_sums = _multiply_by_group(config, [step for steps in by_group for step in steps], query, midway)
+        partial_sums = _multiply_by_group(config, [step for steps in by_group for step in steps], query, midway, last)
     else:
+        last()
         rounds = [zip_longest(*by_group[first : first + chains]) for first in range(0, len(by_group), chains)]
         partial_sums = multiply_by_warp({}, [step for turns in rounds for turn in turns for step in turn if step], query)
-    terms = [scale_rows(partial_sums[chain], own) if own else partial_sums[chain] for chain, own in last.items()]
+    terms = [scale_rows(partial_sums[chain], own) if own else partial_sums[chain] for chain, own in owed.items()]
     return [reduce(add, reversed(parts)) for parts in zip(*terms, strict=True)]
 
 
-def _multiply_by_group(config: DecodeConfig, steps: list[Step], query: Operand, midway: Callable[[], None]) -> Sums:
+def _multiply_by_group(
+    config: DecodeConfig, steps: list[Step], query: Operand, midway: Callable[[], None], last: Callable[[], None]
+) -> Sums:
     if config.schedule.lag:
         number = (len(steps) - 1) * config.schedule.lag // 100
         steps[number] = steps[number]._replace(then=midway)
-    return multiply_by_group({}, steps, query, config.schedule.score_batch, config.schedule.pending)
+    steps[-1] = steps[-1]._replace(then=lambda f=steps[-1].then: (f and f(), last()))
+    return multiply_by_group({}, steps, query, config.schedule.score_batch, config.schedule.score_split)
 
 
 def _groups(config: DecodeConfig) -> Iterator[Group]:

@@ -7,19 +7,20 @@ padding costs no arithmetic. In other tiles an absent row is never read and beco
 from itertools import accumulate
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from ...primitives.arithmetic import below, count_bits, widen
 from ...primitives.cluster import await_barrier, cluster_rank, cluster_size, copy_bulk, expect_bytes, expect_copies
 from ...primitives.memory import copy_or_zero, prefetch, store
 from ...primitives.mma import publish_to_async_units
-from ...primitives.threads import any_at_named, await_previous_kernel, ballot, lane, sync_named, sync_warp, thread
+from ...primitives.threads import any_at_named, await_previous_kernel, ballot, elected, from_lane, lane, sync_named, sync_warp, thread
 from ..arguments import Arguments, Source
 from ..positions import Entries, find_bounds, find_list, find_table_row, is_present, load_index, load_place
-from .block import BARRIERS_READY, GATHERERS, NO_MORE_TILES, Task, Turn, barrier_at, find_task, mask_at, row_at, stage_of
+from .block import BARRIERS_READY, GATHERERS, NO_MORE_TILES, Task, Turn, barrier_at, find_task, mask_at, row_at, stage_of, warp_in_group
 from .layout import TILE, WARPGROUP, DecodeConfig
 
 ALL_ROWS = 0xFFFF
+IN_FLIGHT = 2  # tiles on their way to a block at once; more were up to 3% slower
 
 
 def _sources(config: DecodeConfig, arguments: Arguments) -> tuple[Source, ...]:
@@ -68,31 +69,32 @@ def _walk(
     while below(start, entries.count):
         present, addresses = is_present(entries, place), _locate(config, source, task, place.page, place.row)
         start += cluster_size() * (2 * TILE)
-        for half in cutlass.range(2, unroll=1):
-            if any_at_named(GATHERERS, WARPGROUP, present & (lane() >> 4 == half)):
-                _await_earlier_tile(config, tile)
-                _copy_tile(config, _claim_stage(config, tile), addresses, present, half)
-                tile += 1
-            if half == 0:
-                place = load_place(entries, _own_entry(start), next_index)
-                next_index = load_index(entries, _own_entry(start, 1))
+        first, second = _holds_rows(present, 0), _holds_rows(present, 1)
+        for half in cutlass.range(1 - first, 1 + second, unroll=1):
+            _copy_tile(config, _claim_stage(config, tile), addresses, present, half)
+            tile += 1
+        place = load_place(entries, _own_entry(start), next_index)
+        next_index = load_index(entries, _own_entry(start, 1))
     return tile
+
+
+def _holds_rows(present: Boolean, half: int) -> Int32:
+    """1 if the step's first or second tile does, else 0."""
+    return cute.arch.make_warp_uniform(Int32(any_at_named(GATHERERS, WARPGROUP, present & (lane() >> 4 == half))))
 
 
 def _locate(config: DecodeConfig, source: Source, task: Task, page: Int32, row: Int32) -> list[Int64]:
     return config.row.locate(source, widen(page), widen(row), widen(task.kv_head))
 
 
-def _await_earlier_tile(config: DecodeConfig, tile: Int32) -> None:
-    """Memory serves rows in no order, so asking for more than keeps it busy only delays the tile that is needed first."""
-    if config.in_flight < config.stages:
-        stage = stage_of(config, tile + (config.stages - config.in_flight))
-        await_barrier(barrier_at(config.offsets.landed, stage), stage.parity ^ 1)
-
-
+@cute.jit
 def _claim_stage(config: DecodeConfig, tile: Int32) -> Turn:
+    """Also waits for an earlier tile: memory serves rows in no order, so asking for more than keeps it busy delays the first."""
     stage = stage_of(config, tile)
-    await_barrier(barrier_at(config.offsets.stage_free, stage), stage.parity ^ 1)
+    if tile >= IN_FLIGHT:
+        earlier = stage_of(config, tile - IN_FLIGHT)
+        await_barrier(barrier_at(config.offsets.landed, earlier), earlier.parity)
+        await_barrier(barrier_at(config.offsets.stage_free, stage), stage.parity ^ 1)
     return stage
 
 
@@ -103,20 +105,41 @@ def _announce(config: DecodeConfig, stage: Turn, mask: Int32, bulk_bytes: Int32 
     expect_bytes(barrier_at(config.offsets.landed, stage), bulk_bytes, when=lane() == 0)
 
 
+@cute.jit
 def _copy_tile(config: DecodeConfig, stage: Turn, addresses: list[Int64], present: Boolean, half: Int32) -> None:
-    """The lanes of this half of the warp copy a row each. Only a row's last piece may be too small for a bulk copy."""
-    mask, in_half = ballot(present) >> half * 16 & ALL_ROWS, lane() >> 4 == half
+    """The lanes of this half of the warp hold a row's addresses each."""
+    mask, in_half, sizes = ballot(present) >> half * 16 & ALL_ROWS, lane() >> 4 == half, config.row.bulk_pieces
     row, landed = row_at(config, stage, (thread() >> 5) * 16 + (lane() & 15)), barrier_at(config.offsets.landed, stage)
-    pieces = list(zip(accumulate(config.row.pieces, initial=row), addresses, config.row.pieces, strict=False))
-    if config.row.pieces[-1] < 16:
-        target, address, size = pieces.pop()
-        copy_or_zero(target, address, present, size, when=in_half)
+    if const_expr(sizes != config.row.pieces):
+        copy_or_zero(row + sum(sizes), addresses[-1], present, config.row.pieces[-1], when=in_half)
         expect_copies(landed)
-    row_bytes = sum(size for _, _, size in pieces)
-    _clear_absent_rows(row, row_bytes, mask)
-    _announce(config, stage, mask, count_bits(mask) * row_bytes)
-    for target, address, size in pieces:
-        copy_bulk(target, address, size, landed, when=present & in_half)
+    if (mask == ALL_ROWS) & (config.schedule.unroll > 0):
+        _announce(config, stage, mask, 16 * sum(sizes))
+        for first in cutlass.range(0, 16, config.schedule.unroll or 1, unroll=1):
+            _copy_rows(config, row_at(config, stage, warp_in_group() * 16 + first), _share(config, addresses, half * 16 + first), landed)
+    else:
+        _clear_absent_rows(row, sum(sizes), mask)
+        _announce(config, stage, mask, count_bits(mask) * sum(sizes))
+        _copy_row(config, row, addresses, landed, present & in_half)
+
+
+def _share(config: DecodeConfig, addresses: list[Int64], first_lane: Int32) -> list[list[Int64]]:
+    count = len(config.row.bulk_pieces)
+    return [[from_lane(address, first_lane + row) for address in addresses[:count]] for row in range(config.schedule.unroll)]
+
+
+@cute.jit
+def _copy_rows(config: DecodeConfig, first: Int32, addresses: list[list[Int64]], landed: Int32) -> None:
+    """From one lane: a copy that each lane starts for itself becomes a loop that takes 60 cycles a lane."""
+    if elected():
+        for row in cutlass.range_constexpr(len(addresses)):
+            _copy_row(config, first + row * config.row.stride, addresses[row], landed)
+
+
+def _copy_row(config: DecodeConfig, row: Int32, addresses: list[Int64], landed: Int32, when: Boolean | None = None) -> None:
+    sizes = config.row.bulk_pieces
+    for target, address, size in zip(accumulate(sizes, initial=row), addresses, sizes, strict=False):
+        copy_bulk(target, address, size, landed, when=when)
 
 
 @cute.jit

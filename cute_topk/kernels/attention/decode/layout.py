@@ -53,7 +53,6 @@ class DecodeConfig(AttentionConfig):
     sources: int
     heads: int  # per block: 8, 16, 32 or 64
     stages: int
-    in_flight: int  # tiles that are on their way at once
     schedule: Schedule
 
     @property
@@ -94,7 +93,7 @@ class DecodeConfig(AttentionConfig):
     @property
     def widens_early(self) -> bool:
         """Whether the value warps widen a tile's values during its softmax, when the scorers leave the converter idle."""
-        return self.row.values[0].narrow and not self.schedule.value_batch and self.schedule.early_values
+        return self.row.values[0].narrow and not self.schedule.value_batch and self.schedule.early_values == 2
 
     def needs_remainder(self, span: Span) -> bool:
         """Whether a float16 query meets these keys as two bfloat16 terms, the second holding the bits that the first lacks."""

@@ -29,7 +29,7 @@ class Column(NamedTuple):
     number: Int32
     pair: Int32  # the thread has channels 2 pair and 2 pair + 1
     values: list[Float32]  # numbered as the sums of a product, whose two rows are these channels
-    wanted: Boolean  # otherwise another warp has the same
+    wanted: Boolean | None  # false if another warp has the same
 
 
 class Deal(NamedTuple):
@@ -53,19 +53,15 @@ def exchange_statistics(config: DecodeConfig, arguments: Arguments, task: Task) 
     top, sink = (load(shared(table + head * 4), Float32) for table in (offsets.tops, offsets.sinks))
     total = reduce(add, load_words(shared(offsets.by_warp + head * 16), 4, Float32))
 
-    expect_bytes(barrier, (size - 1) * (config.heads * 8), when=thread() == WARPGROUP)
+    expect_bytes(barrier, pick(size > 1, size * (config.heads * 8), 0), when=thread() == WARPGROUP)
     await_cluster()
     for peer in peers:
-        target = smaller(peer, size - 1)
-        send(
-            in_block(_statistics_at(config, rank, head), target), in_block(barrier, target), top, total, when=(peer < size) & (peer != rank)
-        )
+        target, wanted = smaller(peer, size - 1), (peer < size) & (size > 1)
+        send(in_block(_statistics_at(config, rank, head), target), in_block(barrier, target), top, total, when=wanted)
     await_barrier(barrier, 0, "cluster")
 
     def read(peer: Int32, offset: int, own: Float32, nothing: float) -> Float32:
-        return load_if(
-            (peer < size) & (peer != rank), _statistics_at(config, peer, head) + offset, pick(peer == rank, own, nothing), Float32
-        )
+        return load_if((peer < size) & (size > 1), _statistics_at(config, peer, head) + offset, pick(peer == 0, own, nothing), Float32)
 
     tops, totals = [read(peer, 0, top, LOWEST) for peer in peers], [read(peer, 4, total, 0.0) for peer in peers]
     same_head = range(lanes.bit_length() - 1)
@@ -91,9 +87,13 @@ def deal_parcels(config: DecodeConfig) -> Deal:
 def merge(config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, columns: list[Column]) -> None:
     """By the value warps."""
     barrier, owned = shared(config.offsets.merged + 8), clamp(config.parcels - cluster_rank() * deal.count, 0, deal.count)
-    expect_bytes(barrier, owned * (cluster_size() - 1) * config.parcel_bytes, when=thread() == 2 * WARPGROUP)
+    expect_bytes(barrier, pick(cluster_size() > 1, owned * cluster_size() * config.parcel_bytes, 0), when=thread() == 2 * WARPGROUP)
+    items = _pack_items(config, columns)
     await_cluster()
-    _send_parcels(config, deal, columns, barrier)
+    if cluster_size() == 1:
+        _keep_items(config, columns, items)
+    else:
+        _send_items(config, deal, columns, items, barrier)
     sync_named(SHARES_READY, 3 * WARPGROUP)
     await_barrier(barrier, 0, "cluster")
 
@@ -104,22 +104,35 @@ def merge(config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, co
         _write_parcel(config, arguments, task, deal, smaller(parcel, owned - 1), (warp & sharing - 1) * config.octets, parcel < owned)
 
 
-def _item_at(config: DecodeConfig, deal: Deal, sender: Int32, parcel: Int32, quad: Int32, pair: Int32) -> Int32:
-    """What one thread sent: a pair of channels for heads 2 quad and 2 quad + 1 of each octet. The xor avoids bank conflicts."""
-    item = quad * 8 + (pair ^ quad * 2)
-    return shared(config.offsets.query + (sender * deal.count + parcel) * config.parcel_bytes + item * (config.parcel_bytes // 32))
+def _item_at(config: DecodeConfig, parcel: Int32, quad: Int32, pair: Int32) -> Int32:
+    """What one thread sent: a pair of channels for heads 2 quad and 2 quad + 1 of each octet. The xor avoids bank conflicts.
+
+    The inbox is [parcel][sender], and `parcel` counts through both.
+    """
+    return shared(config.offsets.query + (quad * 8 + (pair ^ quad * 2)) * (config.parcel_bytes // 32)) + parcel * config.parcel_bytes
 
 
-def _send_parcels(config: DecodeConfig, deal: Deal, columns: list[Column], barrier: Int32) -> None:
-    rank = cluster_rank()
-    for column in columns:
-        words = [pack(config.kind, column.values[i], column.values[i + 2]) for i in range(len(column.values)) if i % 4 < 2]
-        for layer, first in enumerate(range(0, len(words), 2 * config.parcel_octets)):
-            parcel, item = layer * (config.value_dim // 16) + column.number, words[first : first + 2 * config.parcel_octets]
+def _pack_items(config: DecodeConfig, columns: list[Column]) -> list[list[list[Int32]]]:
+    """[column][layer of heads][word]."""
+    size = 2 * config.parcel_octets
+    packed = [[pack(config.kind, values[i], values[i + 2]) for i in range(len(values)) if i % 4 < 2] for _, _, values, _ in columns]
+    return [[words[first : first + size] for first in range(0, len(words), size)] for words in packed]
+
+
+def _keep_items(config: DecodeConfig, columns: list[Column], items: list[list[list[Int32]]]) -> None:
+    for column, layers in zip(columns, items, strict=True):
+        for layer, item in enumerate(layers):
+            parcel = column.number + layer * (config.value_dim // 16)
+            store(_item_at(config, parcel, lane() & 3, column.pair), *item, when=column.wanted)
+
+
+def _send_items(config: DecodeConfig, deal: Deal, columns: list[Column], items: list[list[list[Int32]]], barrier: Int32) -> None:
+    for column, layers in zip(columns, items, strict=True):
+        for layer, item in enumerate(layers):
+            parcel = column.number + layer * (config.value_dim // 16)
             owner = parcel * deal.inverse >> 16
-            target = _item_at(config, deal, rank, parcel - owner * deal.count, lane() & 3, column.pair)
-            store(target, *item, when=column.wanted & (owner == rank))
-            send(in_block(target, owner), in_block(barrier, owner), *item, when=column.wanted & (owner != rank))
+            target = _item_at(config, (parcel - owner * deal.count) * cluster_size() + cluster_rank(), lane() & 3, column.pair)
+            send(in_block(target, owner), in_block(barrier, owner), *item, when=column.wanted)
 
 
 @cute.jit
@@ -131,7 +144,7 @@ def _write_parcel(
     heads = _heads_of_words(config, divide(number, columns), first_word)
     sums = [Float32(0.0)] * (2 * config.octets)
     for sender in cutlass.range(cluster_size(), unroll=max(1, 4 // config.octets)):
-        sums = _add_sender(config, deal, sender, parcel, first_word, heads, sums)
+        sums = _add_sender(config, sender, parcel, first_word, heads, sums)
     for word in cutlass.range_constexpr(config.octets):
         target = head_address(arguments.out, task, heads[word]) + widen((number & columns - 1) * 32 + (lane() & 7) * 4)
         store(target, pack(config.kind, sums[2 * word], sums[2 * word + 1]), when=wanted & (heads[word] < task.heads))
@@ -145,11 +158,11 @@ def _heads_of_words(config: DecodeConfig, layer: Int32, first: Int32) -> list[In
 
 
 def _add_sender(
-    config: DecodeConfig, deal: Deal, sender: Int32, parcel: Int32, first_word: Int32, heads: list[Int32], sums: list[Float32]
+    config: DecodeConfig, sender: Int32, parcel: Int32, first_word: Int32, heads: list[Int32], sums: list[Float32]
 ) -> list[Float32]:
     per_item, words, shares = 2 * config.parcel_octets, [], []
     for skip in range(0, config.octets, per_item):
-        item = _item_at(config, deal, sender, parcel, divide(first_word + skip, per_item), lane() & 7)
+        item = _item_at(config, parcel * cluster_size(), divide(first_word + skip, per_item), lane() & 7) + sender * config.parcel_bytes
         words += load_words(item + (first_word & per_item - 1) * 4, min(config.octets, per_item))
     for head in heads[::2]:
         shares += load_words(_statistics_at(config, sender, head), 4 if config.octets > 1 else 1, Float32)[::2]

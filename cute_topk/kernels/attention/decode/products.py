@@ -5,7 +5,8 @@ a thread holds rows lane / 4 and lane / 4 + 8 of its warp's 16, and heads 2 (lan
 4 octet + 2 half + i is that of row `half` and head i.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
@@ -68,43 +69,60 @@ def load_fragments(b: Operand, rows: int) -> Fragments:
 
 
 def multiply_by_warp(sums: Sums, steps: Sequence[Step], b: Fragments) -> Sums:
-    """With `mma.sync`, which has the shorter latency."""
+    """With `mma.sync`. Neighbouring steps on different accumulators take turns, so that no product waits for the one before."""
     sums = dict(sums)
-    for step in steps:
-        chain = sums.get(step.chain) or [Float32(0)] * 4 * len(b[0])
-        if step.rescale:
-            chain = scale_rows(chain, step.rescale)
-        for kind, a, k in step.convert(step.fetch()):
-            chain = [value for octet, words in enumerate(b[k]) for value in multiply_in_warp(kind, chain[4 * octet :][:4], a, words)]
-        sums[step.chain] = chain
+    for turn in _cut(steps, lambda taken, step: len(taken) == 2 or step.chain == taken[0].chain):
+        for step in turn:
+            sums.setdefault(step.chain, [Float32(0)] * 4 * len(b[0]))
+            if step.rescale:
+                sums[step.chain] = scale_rows(sums[step.chain], step.rescale)
+        for terms in zip_longest(*[step.convert(step.fetch()) for step in turn]):
+            for step, term in zip(turn, terms, strict=True):
+                for octet, words in enumerate(b[term.k] if term else ()):
+                    part = slice(4 * octet, 4 * octet + 4)
+                    sums[step.chain] = list(sums[step.chain])
+                    sums[step.chain][part] = multiply_in_warp(term.kind, sums[step.chain][part], term.a, words)
     return sums
 
 
-def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int, pending: int = 1) -> Sums:
+def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int, split: int = 0) -> Sums:
     """With `wgmma`: while one batch of steps is in the tensor cores, the next is converted and the one after is loaded."""
     sums, descriptor = dict(sums), describe_matrix(b.address, b.pitch, 128)
-    batches: list[list[Step]] = []
-    for step in steps:
-        if not batches or len(batches[-1]) == batch or step.rescale:
-            batches.append([])
-        batches[-1].append(step)
+    batches = _cut(steps, lambda taken, step: len(taken) == batch or bool(step.rescale))
 
-    fetched, busy = [step.fetch() for step in batches[0]], list[set[int]]()
-    for now, later in zip(batches, [*batches[1:], []], strict=True):
-        terms = [(step.chain, term) for step, words in zip(now, fetched, strict=True) for term in step.convert(words)]
-        terms = [(chain, term._replace(a=pin(term.a))) for chain, term in terms]
-        fetched = [step.fetch() for step in later]
+    def load(number: int) -> Iterator[tuple[int, Term]]:
+        fetched = [(step, step.fetch()) for step in batches[number]] if number < len(batches) else []
+        return ((step.chain, term._replace(a=pin(term.a))) for step, words in fetched for term in step.convert(words))
+
+    terms, busy = list(load(0)), set[int]()
+    for number, now in enumerate(batches):
+        coming, converted = load(number + 1), []
         if (first := now[0]).rescale:
-            if any(first.chain in chains for chains in busy[-pending:]):
+            if first.chain in busy:
                 await_products()
             sums[first.chain] = pin(scale_rows(pin(sums[first.chain]), first.rescale))
         begin_products()
-        for chain, (kind, a, k) in terms:
+        head = min(split or len(terms), len(terms))
+        for count, (chain, (kind, a, k)) in enumerate(terms, 1):
             sums[chain] = multiply_in_group(kind, sums.get(chain, b.heads), a, descriptor + k * b.pitch // 8)
-        commit_products()
+            if count in (head, len(terms)):
+                commit_products()
+            if count == head and 0 < number < len(batches) - 1:
+                await_products(1)  # frees the registers of the batch before
+            if count >= head:
+                converted += islice(coming, -(-len(terms) // (len(terms) - head + 1)))
         for step in now:
             if step.then:
                 step.then()
-        await_products(pending if later else 0)
-        busy.append({step.chain for step in now})
+        terms, busy = [*converted, *coming], {step.chain for step in now}
+    await_products()
     return {chain: pin(values) for chain, values in sums.items()}
+
+
+def _cut(steps: Sequence[Step], begins_anew: Callable[[list[Step], Step], bool]) -> list[list[Step]]:
+    runs: list[list[Step]] = []
+    for step in steps:
+        if not runs or begins_anew(runs[-1], step):
+            runs.append([])
+        runs[-1].append(step)
+    return runs

@@ -12,12 +12,13 @@ from functools import partial, reduce
 from operator import add
 from typing import Any
 
+import cutlass
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, tanh
 from ...primitives.cluster import arrive, arrive_in_cluster, await_barrier, has_ended
 from ...primitives.memory import load_if, load_words, store, store_narrow
-from ...primitives.mma import pack, pin, publish_to_async_units, store_matrices
+from ...primitives.mma import pack, pin, store_matrices
 from ...primitives.threads import any_at_named, from_partner, lane, sync_named, sync_warp, thread
 from ..arguments import Arguments
 from .block import (
@@ -55,7 +56,8 @@ def score(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     query: Any = Operand(shared(config.offsets.query), config.query_pitch, config.heads)
     if const_expr(not config.schedule.score_batch):
         query = load_fragments(query, config.query_channels)
-        arrive_in_cluster("release")
+        sync_named(SCORERS, WARPGROUP)  # ends the reads; a releasing arrival would too, but takes a microsecond
+        arrive_in_cluster()
 
     tile, held = Int32(0), Boolean(False)
     mask = await_tile(config, tile)
@@ -82,24 +84,28 @@ def _score_tile(
         _claim_slot(config, slot)
     scales = [load_row_scales(config, stage, half) for half in (0, 1) if config.row.scale_group]
     ratios = _own_ratios(scales)
-    dots = dot_products(config, stage, query, scales, midway=partial(_hand_over, config, tile - 1, held))
+    tables: list[list[Float32]] = []
+
+    def look_up() -> None:
+        if not config.widens_early:
+            _claim_slot(config, slot)
+        tables.extend(own_heads(config, shared(table)) for table in (config.offsets.units, config.offsets.tops))
+
+    dots = dot_products(config, stage, query, scales, midway=partial(_hand_over, config, tile - 1, held), last=look_up)
+    units, tops = tables
     if config.widens_early:
         dots = pin(dots)
         sync_warp()
         arrive(barrier_at(config.offsets.dotted, slot), when=lane() == 0)
-    dots, units = _cap(dots, own_heads(config, shared(config.offsets.units)), softcap)
+    dots, units = _cap(dots, units, softcap)
     present = [mask >> (lane() >> 2) & 1 << 8 * half != 0 for half in (0, 1)]
     biases = [pick(present[half], scales[half].exponent if scales else 0.0, float("-inf")) for half in (0, 1)]
     logits = [dot * units[_head(number)] + biases[number >> 1 & 1] for number, dot in enumerate(dots)]
 
-    if not config.widens_early:
-        _claim_slot(config, slot)
-    exponents, moved = _subtract_tops(config, slot, logits, totals)
+    exponents, moved = _subtract_tops(config, slot, logits, tops, totals)
     _write_weights(config, slot, [exp2(exponent) for exponent in exponents], scales, totals)
     _write_ratios(config, slot, ratios)
     store(shared(config.offsets.rescale + slot.buffer * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
-    if config.schedule.value_batch:
-        publish_to_async_units()
     sync_warp()
 
 
@@ -111,7 +117,7 @@ def _head(number: int) -> int:
 @cute.jit
 def _cap(dots: list[Float32], units: list[Float32], softcap: Float32) -> tuple[list[Float32], list[Float32]]:
     """With a softcap, new factors whose products are the capped logits."""
-    if softcap > 0.0:
+    for _ in cutlass.range(pin([Int32(softcap > 0.0)])[0], unroll=1):  # an `if` would be predicated, and cost its time in every call
         dots, units = _squash(dots, units, softcap * LOG2_E)
     return dots, units
 
@@ -135,9 +141,10 @@ def _hand_over(config: DecodeConfig, tile: Int32, when: Boolean) -> None:
 
 
 @cute.jit
-def _subtract_tops(config: DecodeConfig, slot: Turn, logits: list[Float32], totals: Any) -> tuple[list[Float32], Boolean]:
+def _subtract_tops(
+    config: DecodeConfig, slot: Turn, logits: list[Float32], tops: list[Float32], totals: Any
+) -> tuple[list[Float32], Boolean]:
     """The weights' logarithms, and whether the tops had to be raised for them."""
-    tops = own_heads(config, shared(config.offsets.tops))
     maxima = _row_maxima(logits)
     moved = any_at_named(SCORERS, WARPGROUP, _largest_excess(maxima, tops) > LIMIT)
     if moved:

@@ -12,8 +12,10 @@ class Schedule:
     value_batch: int  # the same for values
     chains: int  # accumulators that the groups of a key's channels take turns on
     lag: int = 0  # if the next tile is there, the value warps are held back until this percentage of its dot products is done
-    early_values: bool = True
-    pending: int = 1
+    early_values: int = 1
+    score_split: int = 0
+    value_split: int = 0
+    unroll: int = 4
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from cutlass import Boolean, Float32, Int32, const_expr, cute
 from ...primitives.arithmetic import divide, pick
 from ...primitives.cluster import arrive, await_barrier
 from ...primitives.memory import load, load_words, store
-from ...primitives.mma import load_matrices, multiply_pairs, permute_bytes
+from ...primitives.mma import load_matrices, multiply_pairs, permute_bytes, publish_to_async_units
 from ...primitives.threads import from_partner, lane, sync_warp, thread
 from ..arguments import Arguments
 from .block import (
@@ -132,13 +132,16 @@ def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span,
             elif first_row % 32 == 0:
                 steps.append(Step(number, partial(fetch_narrow, number, first_row), partial(_widen_values, span, k)))
 
+    if not batch and config.schedule.early_values:
+        steps = [step._replace(fetch=partial(lambda words: words, step.fetch())) for step in steps]
     if config.widens_early:
         await_barrier(barrier_at(config.offsets.dotted, slot), slot.parity)
         steps = [_converted(step, never=warp > tile + VALUE_WARPS) for step in steps]
     _await_weights(config, slot, sums)
     before = {number: [sums[number * size + i] for i in range(size)] for number in range(len(spans))}
     if batch:
-        after = multiply_by_group(before, steps, weights, batch)
+        publish_to_async_units()
+        after = multiply_by_group(before, steps, weights, batch, config.schedule.value_split)
     else:
         b = load_fragments(weights._replace(address=weights.address + row.values.index(spans[0]) * config.weight_bytes), TILE)
         if row.scale_group and spans[0].narrow:
@@ -183,7 +186,7 @@ def _finished_columns(config: DecodeConfig, arguments: Arguments, task: Task, wa
         if config.row.has_channel_scales:
             scales = [load_channel_scale(arguments.first.value_scale, task.kv_head, column * 16 + pair * 2 + half) for half in (0, 1)]
             values = scale_rows(values, scales)
-        finished.append(Column(column, pair, values, wanted=warp < config.value_dim // 16))
+        finished.append(Column(column, pair, values, wanted=warp < 4 if config.value_dim == 64 else None))
     return finished
 
 

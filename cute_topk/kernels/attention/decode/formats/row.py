@@ -49,6 +49,11 @@ class Row:
         return words
 
     @property
+    def bulk_pieces(self) -> tuple[int, ...]:
+        """The pieces that are multiples of 16 bytes. Only the last may be shorter."""
+        return tuple(size for size in self.pieces if size % 16 == 0)
+
+    @property
     def stride(self) -> int:
         """An odd multiple of 16 bytes, so that eight rows fall in different banks and `ldmatrix` needs no swizzle."""
         return -(-sum(self.pieces) // 16) * 16 | 16
