@@ -111,3 +111,17 @@ def top_bit_wide(value: Int64) -> Int32:
 def multiply_add_down(a: Any, b: Any, c: Any) -> Float32:
     """a * b + c, rounded once and towards -inf. A NaN comes out with its sign bit clear."""
     return compute("fma.rm.f32 $0, $1, $2, $3;", a, b, c, kind=Float32)
+
+
+def magnitude(value: Float32) -> Float32:
+    return compute("abs.f32 $0, $1;", value, kind=Float32)
+
+
+def clamp_plainly(value: Int32, low: Any, high: Any) -> Int32:
+    """`clamp` in just two instructions, which LLVM cannot merge with what follows into more."""
+    return compute("max.s32 $0, $1, $2; min.s32 $0, $0, $3;", value, low, high)
+
+
+def multiply_add(a: Int32, b: Any, c: Any) -> Int32:
+    """Wrapping, and in one instruction of the pipeline that integer code leaves idle."""
+    return compute("mad.lo.s32 $0, $1, $2, $3;", a, b, c)

@@ -52,8 +52,3 @@ def as_float(bits: Int32) -> Float32:
 
 def as_bits(value: Float32) -> Int32:
     return Int32(llvm.bitcast(Int32.mlir_type, _typed(value).ir_value()))
-
-
-def rarely(condition: Boolean) -> Boolean:
-    """The same condition, and a hint to lay the code that it guards out of the way."""
-    return Boolean(llvm.intr_expect(Boolean(condition).ir_value(), Boolean(False).ir_value()))

@@ -2,7 +2,7 @@
 
 from cutlass import Float32, Int32
 
-from .asm import compute
+from .asm import compute, statement
 
 
 def _whole_word(kind: str) -> str:
@@ -25,3 +25,9 @@ def greatest(kind: str, a: Int32, b: Int32) -> Int32:
 def rounded_to_float16(value: Float32, mode: str) -> Int32:
     """The bits of the next float16 downwards (`rm`) or upwards (`rp`)."""
     return compute(f"{{ .reg .b16 half; cvt.{mode}.f16.f32 half, $1; cvt.u32.u16 $0, half; }}", value)
+
+
+def flagged(test: str, mask: Int32, a: Int32, b: Int32, bit: int) -> Int32:
+    """The mask, plus a bit if a PTX comparison of two float32 holds. One instruction less than by way of `compare`."""
+    text = f"{{ .reg .pred p; setp.{test}.f32 p, $2, $3; @p add.s32 $0, $0, {bit}; }}"
+    return statement(text, mask, a, b, results=[Int32], tied=1, pure=True)[0]

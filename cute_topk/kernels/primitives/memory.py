@@ -126,6 +126,13 @@ def copy_sparse_async(target: Int32, source: Int64) -> None:
     statement("cp.async.cg.shared.global.L2::64B [$0], [$1], 16;", target, source)
 
 
-def append_if(when: Any, address: Int32, word: Int32) -> Int32:
-    """Store a word in shared memory and return the address after it; or do nothing, and return the same address."""
-    return statement("@$3 st.shared.b32 [$0], $2; @$3 add.s32 $0, $0, 4;", address, word, when, results=[Int32], tied=1)[0]
+def append_if(mask: Int32, bit: int, address: Int32, word: Int32) -> Int32:
+    """If the mask has this bit, store a word in shared memory and return the address after it. Otherwise return the same address."""
+    test = f".reg .pred p; .reg .b32 t; and.b32 t, $3, {bit}; setp.ne.s32 p, t, 0;"
+    return statement(f"{{ {test} @p st.shared.b32 [$0], $2; @p add.s32 $0, $0, 4; }}", address, word, mask, results=[Int32], tied=1)[0]
+
+
+def fetch_add_apart(address: Int32, amount: Int32) -> Int32:
+    """`fetch_add` of less than 64 by a few lanes. The address seems to differ by lane, so ptxas does not wrap it in a scan."""
+    text = "{ .reg .b32 at; shr.u32 at, $2, 6; add.s32 at, at, $1; atom.relaxed.cta.shared.add.s32 $0, [at], $2; }"
+    return statement(text, address, amount, results=[Int32])[0]

@@ -104,7 +104,3 @@ def any_at_named(barrier: Any, threads: int, condition: Boolean) -> Boolean:
 def count_in_block(condition: Boolean) -> Int32:
     """A block barrier that also counts the threads whose condition holds."""
     return statement("bar.red.popc.u32 $0, 0, $1;", Boolean(condition), results=[Int32])[0]
-
-
-def all_in_warp(condition: Boolean) -> Boolean:
-    return statement("vote.sync.all.pred $0, $1, -1;", Boolean(condition), results=[Boolean])[0]

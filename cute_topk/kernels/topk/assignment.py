@@ -9,7 +9,6 @@ from typing import NamedTuple
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..primitives.arithmetic import below, clamp, divide, fmin, pick, reciprocal, smaller, widen
-from ..primitives.asm import rarely
 from ..primitives.cluster import cluster_size, prefetch_bulk
 from ..primitives.memory import load_if, load_words, load_words_if, store
 from ..primitives.mma import pin
@@ -63,7 +62,7 @@ def assign(block: Block, inquiry: Inquiry) -> Job:
     parts, logits, window = pin([parts, _row_address(block, row), _window_address(block, row - inquiry.first)])
 
     own_start, own_length = Int32(0), inquiry.tokens
-    if rarely(~inquiry.plain & (thread() < inquiry.count)):
+    if ~inquiry.plain & (thread() < inquiry.count):
         own_start, own_length = row_window(windows, inquiry.first + thread())
     own_length = clamp(own_length, 0, windows.width)
     store(block.at.windows + thread() * 8, own_start, own_length)

@@ -21,7 +21,7 @@ class Block(Fixed):
         # The reduction hides the address from ptxas, which would rebuild it from a slow special register in every loop.
         base = across_warp(shared_base(), "max.u32")
         self.at: Any = Layout._make(base + offset for offset in config.layout)
-        self.listed, self.list_end, self.placed, self.members_placed = (self.at.listed + 4 * i for i in range(4))
+        self.listed, self.list_end, self.placed, self.members_placed = (self.at.counters + 4 * i for i in range(4))
         self.winners: Int32 = self.at.ring if config.capacity else self.at.list
 
     def note(self, event: Event) -> None:

@@ -1,7 +1,7 @@
 """What a selection can run over: a block's list of survivors, a whole row, or the threads' samples.
 
-The usual path goes by `each_batch(visit)`. A batch is a few scores in each thread's registers, and answers a comparison with one
-bit a score. The rare paths go one score at a time: `fold(visit, state)` threads a state through `visit(state, score, position)`.
+The usual path goes by `each_batch(visit)`. A batch is a few scores in each thread's registers.
+The rare paths go one score at a time: `fold(visit, state)` threads a state through `visit(state, score, position)`.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from ..primitives.arithmetic import pick, top_bit
-from ..primitives.asm import as_float, rarely
+from ..primitives.arithmetic import pick
+from ..primitives.asm import as_float
 from ..primitives.memory import await_copies, commit_copies, load_if, load_words
 from ..primitives.threads import lane, thread, warp
 from ..primitives.tracing import Fixed
@@ -28,20 +28,10 @@ _LIST_BATCH = (0, 1, 64, 65)  # a thread's entries among a warp's 128: two align
 
 class _ListBatch(Fixed):
     def __init__(self, block: Block, first: Int32, count: Int32) -> None:
-        self.entries = block.at.list + (first + 2 * lane()) * ENTRY_BYTES
-        words = [word for index in _LIST_BATCH[::2] for word in load_words(self.entries + index * ENTRY_BYTES, 4)]
+        self.indices = [first + 2 * lane() + index for index in _LIST_BATCH]
+        words = [word for index in self.indices[::2] for word in load_words(block.at.list + index * ENTRY_BYTES, 4)]
         self.scores, self.positions = [as_float(word) for word in words[::2]], words[1::2]
         self.valid = [count - first - 2 * lane() > index for index in _LIST_BATCH]
-        self.bits = [1 << n for n in range(len(_LIST_BATCH))]
-
-    def reaching(self, edge: Float32) -> Int32:
-        return sum(pick(valid & ~(score < edge), bit, 0) for score, valid, bit in zip(self.scores, self.valid, self.bits, strict=True))
-
-    def take(self, mask: Int32) -> tuple[Int32, Float32, Int32]:
-        """Clear one bit of a mask; returns the rest, and that bit's score and position."""
-        bit = top_bit(mask)
-        score, position = load_words(self.entries + (bit * 0x21 & 0x41) * ENTRY_BYTES, 2)
-        return mask ^ (Int32(1) << bit), as_float(score), position
 
 
 class Survivors(Fixed):
@@ -51,9 +41,9 @@ class Survivors(Fixed):
         self.block, self.count = block, count
 
     @cute.jit
-    def each_batch(self, visit: Callable[[Any], None]) -> None:
+    def each_batch(self, visit: Callable[[Any], None], idle_warps: int = 0) -> None:
         size = 32 * len(_LIST_BATCH)
-        for first in range(warp() * size, self.count, self.block.config.warps * size, unroll=1):
+        for first in range((warp() - idle_warps) * size, self.count, (self.block.config.warps - idle_warps) * size, unroll=1):
             visit(_ListBatch(self.block, first, self.count))
 
     @cute.jit
@@ -89,13 +79,12 @@ class _RowBatch(Fixed):
         self.words, self.inside = self._read(chunk)
         self.scores = unpacked(self.config.dtype, self.words)
         self.positions = [self.first + chunks.offset(n) for n in range(len(self.scores))]
-        self.valid = [True] * len(self.scores)
         self.bits = [mask_bit(self.config.dtype, n) for n in range(len(self.scores))]
 
     @cute.jit
     def _read(self, chunk: Int32) -> tuple[list[Int32], Int32]:
         words, inside = self.chunks.read(self.slot), Int32(-1)
-        if rarely(self.chunks.is_edge(chunk)):
+        if self.chunks.is_edge(chunk):
             inside = self.chunks.inside(chunk)
             words = self._blanked(words, inside)
         return words, inside
@@ -122,8 +111,11 @@ class ResidentRow(Fixed):
 
     @cute.jit
     def copy(self) -> None:
-        for chunk in range(warp(), self.chunks.count, self.block.config.warps, unroll=1):
-            self.chunks.fetch(chunk, self.first_slot + chunk * self.chunks.bytes)
+        chunks, warps = self.chunks, self.block.config.warps
+        for chunk in range(warp(), chunks.whole, warps, unroll=1):
+            chunks.fetch(chunk, self.first_slot + chunk * chunks.bytes)
+        if (chunks.whole < chunks.count) & ((chunks.whole & warps - 1) == warp()):
+            chunks.fetch_last(self.first_slot + chunks.whole * chunks.bytes)
         commit_copies()
 
     def glimpse(self) -> tuple[Float32, Float32]:
@@ -162,12 +154,11 @@ class StreamedRow(Fixed):
     @cute.jit
     def _each_chunk(self, visit: Callable[[Any, _RowBatch], Any], state: Any) -> Any:
         ring = self.ring
-        ring.fill()
-        chunk, slot = ring.first_chunk, ring.first_slot
-        while chunk < ring.chunks.count:
+        cursor, last_inside = ring.fill()
+        while cursor.chunk < ring.chunks.count:
             await_copies(ring.stages - 1)
-            state = visit(state, _RowBatch(self.block, ring.chunks, chunk, slot))
-            chunk, slot = ring.advance(chunk, slot)
+            state = visit(state, _RowBatch(self.block, ring.chunks, cursor.chunk, cursor.slot))
+            cursor = ring.advance(cursor, last_inside)
         return state
 
 

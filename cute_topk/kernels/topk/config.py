@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 from ..contract import Device, KernelConfig, Limits
@@ -11,13 +11,17 @@ from .arguments import Arguments, Division
 
 LARGEST_K = 16384
 LARGEST_SAMPLED_K = 4096  # beyond this the survivors would not fit a block, and each pass of the selection reads the row
-FINALISTS = 256  # this few candidates are ranked by comparing all pairs; no more than a block has threads
+FINALISTS = 256  # this few candidates are ranked by comparing all pairs
 TEAM_BINS = 128  # a cluster's histograms cross its network, at about 15 bytes a cycle
 TEAM_MESSAGE_BYTES = 2 * TEAM_BINS
 INBOX_PITCH = TEAM_MESSAGE_BYTES + 16  # keeps the senders' counts in different banks
 LARGEST_CLUSTER = 16
 ENTRY_BYTES = 8  # a score as float32, and its position
-HEADROOM = 1280  # a list must hold this many more than k: the finalists that making room may leave, and one chunk
+HEADROOM = 1024  # a list must hold this many more than k, or making room in it would gain too little
+SAMPLERS = 256  # threads that take the sample; all sixteen warps would spend twice as long on the arithmetic and the barriers
+SAMPLE_VECTORS = 2  # adjacent ones that each takes in a draw: a whole sector
+PLACES_AT = 4 * LARGEST_SAMPLED_K  # in the ring
+GATHERED_AT = PLACES_AT + 2 * (LARGEST_SAMPLED_K + FINALISTS)
 LOAD_UNIT = 1024  # scores; keeps the sum of all rows' lengths within 32 bits
 SCRAMBLE = (0x21F0AAAD, 0x735A2D97)  # the multipliers of the hash that places the samples
 PHASES = ("started", "assigned", "sampled", "floor", "filtered", "merged", "threshold", "placed", "ranked", "written")
@@ -26,19 +30,22 @@ PHASES = ("started", "assigned", "sampled", "floor", "filtered", "merged", "thre
 class Layout(NamedTuple):
     """Byte offsets in shared memory."""
 
-    listed: int  # 4 words: entries claimed in the list, where a full list ends, winners placed, members of the last range placed
-    job: int  # a dealt block's row, part and parts; then what its header in the workspace held
+    counters: int  # entries claimed in the list, where a full list ends, winners placed, members of the last range placed
+    job: int  # a dealt block's row, part and parts; twice what its header in the workspace held
+    guess: int  # what the samplers found
+    verdict: int  # what the judge found
     barriers: int  # of the two inboxes, the finalists and the gathered winners
     loads: int  # for each warp: the total and the greatest length of its rows
     sums: int  # for each warp, of a running sum
     spreads: int  # for each warp: its least and greatest score
     extremes: int  # for each warp: its least and greatest standing
     bins: int  # one for each thread, and a spare one
-    running: int  # the counts through each bin, after a zero
+    message: int  # a block's histogram, if it is on its own
     inboxes: int
-    windows: int  # each row's start and length
+    windows: int  # each row's start and length; later the running counts of the bins
     finalists: int
-    ring: int  # afterwards, the winners' positions
+    last_chunk: int  # if it is not whole
+    ring: int  # afterwards: the winners' positions, their places in the list, and the positions that the leader gathers
     list: int  # or the samples, or a whole short row, or the tables that order the winners
     size: int
 
@@ -57,8 +64,7 @@ class TopKConfig(KernelConfig):
     vectors: int
     stages: int  # chunks that a warp has in flight
     capacity: int  # of the list; 0 in the kernel for large k, which has none
-    sample_vectors: int
-    sparse: bool = True
+    samples_first: bool = True
     timed: bool = False  # writes the clock to the trace after each phase
 
     @property
@@ -101,36 +107,37 @@ class TopKConfig(KernelConfig):
     @property
     def most_draws(self) -> int:
         """Samples wait in the list."""
-        return 1 << (self.capacity * ENTRY_BYTES // (16 * self.sample_vectors * self.threads)).bit_length() - 1
+        return 1 << (self.capacity * ENTRY_BYTES // (16 * SAMPLE_VECTORS * SAMPLERS)).bit_length() - 1
 
     @property
     def layout(self) -> Layout:
         sizes = (
-            *(16, 32, 32),
+            *(16, 32, 48, 32, 32),
             *(8 * self.warps, 4 * self.warps, 8 * self.warps, 16 * self.warps),
-            *(4 * self.threads + 16, 4 * self.threads + 16),
-            2 * LARGEST_CLUSTER * INBOX_PITCH * self.teams,
-            *(8 * self.threads, 8 * self.threads),
+            4 * self.threads + 16,
+            *(TEAM_MESSAGE_BYTES, 2 * LARGEST_CLUSTER * INBOX_PITCH * self.teams),
+            *(8 * self.threads, 8 * FINALISTS, 512 * self.vectors),
         )
         small = list(accumulate(sizes, initial=0))
         ring = -(-small.pop() // 128) * 128
-        winners = 4 * LARGEST_SAMPLED_K * (2 if self.teams and self.order else 1)  # the leader also receives the others'
-        after_ring = ring + max(self.stages * self.stage_bytes, winners if self.capacity else 0)
+        results = GATHERED_AT + 4 * LARGEST_SAMPLED_K * bool(self.teams and self.order)
+        after_ring = ring + max(self.stages * self.stage_bytes, results if self.capacity else 0)
         return Layout._make([*small, ring, after_ring, after_ring + (ENTRY_BYTES * self.capacity or 4 * LARGEST_K)])
 
 
 def _fitted(dtype: str, order: str | None, sampled: bool, tier: tuning.Tier, limits: Limits) -> TopKConfig | None:
     """The tier's kernel with as much of its ring and list as there is room for, if that is enough."""
-    teams, room = limits.clusters and tier.blocks_per_sm == 1, limits.shared_bytes(tier.blocks_per_sm)
-    capacities = range(tier.capacity, LARGEST_SAMPLED_K + HEADROOM - 1, -512) if sampled else [0]
-    for vectors in (count for count in (4, 2, 1) if count <= tier.vectors):
-        for stages in range(tier.ring_bytes // (tier.threads * vectors * 16), 1, -1):
-            for capacity in capacities:
-                shape = tier.threads // 32, tier.blocks_per_sm, vectors, stages, capacity, tier.sample_vectors
-                config = TopKConfig(dtype, order, limits.clusters, teams, *shape)
-                if config.shared_bytes <= room:
-                    return config
-    return None
+    choices = product(
+        [True, False] if limits.clusters and tier.blocks_per_sm == 1 else [False],
+        [vectors for vectors in (4, 2, 1) if vectors <= tier.vectors],
+        range(tier.stages, 1, -1),
+        range(tier.capacity, LARGEST_SAMPLED_K + HEADROOM - 1, -256) if sampled else [0],
+    )
+    configs = (
+        TopKConfig(dtype, order, limits.clusters, teams, tier.threads // 32, tier.blocks_per_sm, vectors, stages, capacity)
+        for teams, vectors, stages, capacity in choices
+    )
+    return next((config for config in configs if config.shared_bytes <= limits.shared_bytes(tier.blocks_per_sm)), None)
 
 
 def variants(dtype: str, k: int, order: str | None, limits: Limits, tiers: tuning.Table | None = None) -> tuple[TopKConfig, ...]:
@@ -186,12 +193,10 @@ def choose(
 
 def _division(config: TopKConfig, tier: tuning.Tier, k: int) -> Division:
     def span(samples_in_top: int) -> int:
-        return (
-            round(math.log2(config.threads * config.sample_vectors * config.vector_scores * k / samples_in_top)) if samples_in_top else 31
-        )
+        return round(math.log2(SAMPLERS * SAMPLE_VECTORS * config.vector_scores * k / samples_in_top)) if samples_in_top else 31
 
     resident = config.capacity * ENTRY_BYTES // config.score_bytes - config.vector_scores  # less what misalignment may waste
     unsampled = min(tier.unsampled, resident) if config.capacity else 0
     alone = max(tier.alone_bytes // config.score_bytes, unsampled, k)
-    spans = max(span(tier.samples_in_top), 15), max(span(tier.team_samples_in_top), 15)
+    spans = max(span(tier.samples_in_top), 14), max(span(tier.team_samples_in_top), 14)
     return Division(unsampled, alone, *spans, tier.prefetched_bytes * config.modern, 0, 2**31 - 1, 0.0, 0.0)

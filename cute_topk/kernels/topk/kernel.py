@@ -43,8 +43,7 @@ def _prepare(block: Block) -> None:
     """While the lengths are on their way. The barrier in `assign` follows."""
     clear_bins(block)
     clear_finalists(block)
-    store(block.at.listed, 0, 0, 0, 0, when=thread() == 0)
-    store(block.at.running, 0, when=thread() == 0)
+    store(block.at.counters, 0, 0, 0, 0, when=thread() == 0)
     if block.config.teams:
         prepare_cluster(block)
     if block.config.modern:

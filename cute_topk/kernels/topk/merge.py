@@ -3,7 +3,6 @@
 from cutlass import Boolean, Int32, Int64, cute
 
 from ..primitives.arithmetic import join_words, smaller
-from ..primitives.asm import rarely
 from ..primitives.memory import await_copies, commit_copies, copy_or_zero, fetch_add_global, load, load_words, store
 from ..primitives.threads import sync_block, thread
 from .arguments import Event
@@ -47,7 +46,7 @@ def _add_to_header(block: Block, job: Job, amount: Int64, order: str, relay: Int
 def _read_back(block: Block, joint: Int64, total: Int32) -> Int32:
     count, taken = Int32(0), Int32(0)
     while taken < total:
-        if rarely(taken > 0):
+        if taken > 0:
             block.note(Event.MERGED_IN_BATCHES)
             make_room(block, count)
             count = load(block.listed)

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint64, cute
 
-from ..primitives.arithmetic import larger, pick, top_bit, top_bit_wide
+from ..primitives.arithmetic import larger, pick, top_bit_wide
 from .block import Block
+from .config import TEAM_BINS
 from .histogram import count
 from .scores import INFINITY_KEY, NAN_KEY, highest_standing, key_in, key_of, lowest_standing, standing_of
 from .team import UNCOUNTED, Split, Team
@@ -63,7 +64,7 @@ def _tightened(team: Team, candidates: Any, span: Range) -> Range:
 
 def _divided(block: Block, team: Team, candidates: Any, span: Range) -> Range:
     """Count the members into bins of 2**shift standings from the top of the range, and keep the bin of the last winner."""
-    shift = Int64(larger(top_bit_wide(span.high - span.low) + 1 - top_bit(Int32(team.bins)), 0))
+    shift = Int64(larger(top_bit_wide(span.high - span.low) + 1 - (TEAM_BINS.bit_length() - 1), 0))
 
     def visit(state: Int32, score: Float32, position: Int32) -> Int32:
         standing = standing_of(score, position)

@@ -15,7 +15,7 @@ from ..primitives.threads import sync_block, thread
 from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
-from .config import LARGEST_SAMPLED_K
+from .config import GATHERED_AT, LARGEST_SAMPLED_K
 from .histogram import running_total
 from .placement import Share
 from .scores import NAN_KEY, key_of, unpacked
@@ -32,7 +32,7 @@ def put_in_order(block: Block, team: Team, job: Job, share: Share) -> Share:
     source, count = block.winners, pick(job.length < block.k, job.length, block.k)
     if const_expr(team.possible):
         if team.size > 1:
-            source = block.winners + 4 * LARGEST_SAMPLED_K
+            source = block.winners + GATHERED_AT
             for i in range(thread(), share.count, block.threads, unroll=1):
                 team.give_leader(source + (share.first + i) * 4, WINNERS_BARRIER, load(block.winners + i * 4))
     leads = Int32(team.rank) == team.leader

@@ -5,7 +5,6 @@ from typing import Any
 from cutlass import Boolean, Int32, Int64, cute
 
 from ..primitives.arithmetic import INT_MAX, INT_MIN, below, divide, pick, smaller, widen
-from ..primitives.asm import rarely
 from ..primitives.memory import load, load_if, load_wide_column, prefetch, store, store_narrow
 from ..primitives.threads import thread
 from .arguments import Matrix, Outputs
@@ -29,7 +28,7 @@ def _table_row(outputs: Outputs, row: Int32) -> tuple[Int64, Int32]:
 def prefetch_table(block: Block, job: Job) -> None:
     """One line a thread, so that `write` finds the page table in the L2 cache. A table of tiny pages is too long to be worth it."""
     outputs = block.problem.outputs
-    if rarely(outputs.table.address != 0):
+    if outputs.table.address != 0:
         table, width = _table_row(outputs, job.row)
         entry = (thread() * job.parts + job.part) * (_LINE_BYTES // 4)
         prefetch(table + Int64(entry * 4), when=entry < smaller(width, divide(job.length, outputs.page_size) + 1))

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from ..primitives.arithmetic import INT_MIN, clamp, count_bits, join_words, pick, smaller
-from ..primitives.memory import append_if, fetch_add, load_words, store
+from ..primitives.memory import append_if, fetch_add, load, load_words, store
 from ..primitives.threads import from_lane, from_partner, lane, running_sum, sync_block, thread
 from .block import Block
+from .candidates import Survivors
+from .config import FINALISTS, PLACES_AT
 from .narrowing import Range
 from .scores import standing_of
 from .team import FINALISTS_BARRIER, Split, Team
@@ -30,7 +32,7 @@ class Share(NamedTuple):
 
 def clear_finalists(block: Block) -> None:
     """To the lowest standing, so that ranking may read past the last."""
-    store(block.at.finalists + thread() * 8, 0, INT_MIN)
+    store(block.at.finalists + thread() * 8, 0, INT_MIN, when=thread() < FINALISTS)
 
 
 def place_by_bin(block: Block, team: Team, candidates: Any, found: Bin, unranked: Boolean) -> None:
@@ -55,7 +57,15 @@ def _place_batch(block: Block, team: Team, found: Bin, unranked: Boolean, batch:
 
 def _append_winners(slot: Int32, batch: Any, winners: Int32) -> None:
     for position, bit in zip(batch.positions, batch.bits, strict=True):
-        slot = append_if((winners & bit) != 0, slot, position)
+        slot = append_if(winners, bit, slot, position)
+
+
+@cute.jit
+def enter_sorted_finalists(block: Block, team: Team, survivors: Survivors, split: Split, unranked: Boolean) -> None:
+    """All that is left to do for survivors that are sorted by bin."""
+    if ~unranked & (thread() < split.own_members):
+        index = load(block.winners + PLACES_AT + (split.own_winners + thread()) * 2, element="u16")
+        _place_member(block, team, split, Boolean(False), thread(), standing_of(*survivors.entry(index)))
 
 
 def place_by_range(block: Block, team: Team, candidates: Any, span: Range, unranked: Boolean) -> None:

@@ -91,10 +91,13 @@ def reaching(config: TopKConfig, words: Sequence[Int32], edge: Float32) -> Int32
 
 
 def _compared(test: str, config: TopKConfig, words: Sequence[Int32], bound: Int32) -> Int32:
-    unit, mask = 1 if config.dtype == "float32" else 0x10001, Int32(0)
+    masks = [Int32(0), Int32(0)]  # two chains, to halve the latency
     for j, word in enumerate(words):
-        mask |= halves.compare(test, PTX_TYPES[config.dtype], word, bound, config.modern) & _signed(unit << j)
-    return mask
+        if config.dtype == "float32":
+            masks[j % 2] = halves.flagged(test, masks[j % 2], word, bound, 1 << j)
+        else:
+            masks[j % 2] |= halves.compare(test, PTX_TYPES[config.dtype], word, bound, config.modern) & _signed(0x10001 << j)
+    return masks[0] | masks[1]
 
 
 def greatest_word(dtype: str, words: Sequence[Int32]) -> Int32:

@@ -22,19 +22,19 @@ from .arguments import Event, OnNan
 from .assignment import Job
 from .block import Block
 from .candidates import ListOrRow, ResidentRow, RowFrom, StreamedRow, Survivors
-from .config import FINALISTS
+from .config import FINALISTS, TEAM_BINS
 from .histogram import Scale, spread
 from .merge import header_of, merge
 from .narrowing import Range, narrow
 from .ordering import put_in_order
 from .output import prefetch_table, write
-from .placement import place_by_bin, place_by_range, settle
-from .sample import Jitter, draw, estimate, glimpse, ranks
-from .scores import INFINITY_KEY, key_in, lowest_standing, score_of
+from .placement import enter_sorted_finalists, place_by_bin, place_by_range, settle
+from .sample import Jitter, draw, estimate, glimpse, survivors_scale
+from .scores import INFINITY_KEY, lowest_standing
 from .stream import Ring
-from .survivors import collect
+from .survivors import Sieve, collect
 from .team import Split, Team
-from .threshold import Bin, any_will_do, last_winning_bin
+from .threshold import Bin, any_will_do, in_resident_row, in_streamed_row, in_survivors, with_floor
 
 
 @cute.jit
@@ -72,7 +72,8 @@ def select_many(block: Block, job: Job, exchanges: Any) -> None:
     else:
         score = glimpse(block, job)
         _meet_cluster(team)
-        found = _try_one_histogram(block, team, row, Scale.spanning(*spread(block, score, score), team.bins - 1))
+        found = in_streamed_row(block, team, row, Scale.spanning(*spread(block, score, score, block.config.warps), TEAM_BINS - 1))
+        _place_if_settled(block, team, row, found)
     split, unranked = found.split, any_will_do(block, found.split, found.tied)
     candidates = RowFrom(row, pick(found.counted, found.lower, float("-inf")))
     if ~found.settles(block):
@@ -103,9 +104,18 @@ def _from_resident_row(block: Block, job: Job) -> Bin:
     prefetch_table(block, job)
     low, high = row.glimpse()
     block.mark("sampled")
-    scale = Scale.spanning(*spread(block, low, high), block.threads - 1)
+    scale = Scale.spanning(*spread(block, low, high, block.config.warps), block.threads - 1)
     block.mark("floor")
-    return _try_one_histogram(block, Team(block), row, scale)
+    found = in_resident_row(block, row, scale)
+    _place_if_settled(block, Team(block), row, found)
+    return found
+
+
+@cute.jit
+def _place_if_settled(block: Block, team: Team, row: Any, found: Bin) -> None:
+    block.mark("threshold")
+    if found.settles(block):
+        place_by_bin(block, team, row, found, any_will_do(block, found.split, found.tied))
 
 
 @cute.jit
@@ -113,15 +123,14 @@ def _from_survivors(block: Block, job: Job, noise: Jitter, exchanges: Any) -> tu
     team, division = Team(block, job, exchanges), block.division
     draws = draw(block, job, pick(Int32(team.size) > 1, division.team_sample_span, division.sample_span), noise)
     ring = Ring(block, job)
-    ring.fill()
-    safe_ranks = ranks(block, job, draws)
+    start = ring.fill()
     prefetch_table(block, job)
     prefetch(header_of(block, job), when=job.dealt & (thread() == 0))
     _meet_cluster(team)
 
-    guess = estimate(block, team, noise, draws, safe_ranks, ring.stages)
+    sieve, floor = estimate(block, job, noise, draws, ring)
     block.mark("floor")
-    count = collect(block, ring, guess.floor, pick(job.dealt, division.quota, block.config.capacity))
+    count = collect(block, ring, start, sieve, pick(job.dealt, division.quota, block.config.capacity))
     block.mark("filtered")
     if job.dealt:
         last, count = merge(block, job, count)
@@ -130,7 +139,13 @@ def _from_survivors(block: Block, job: Job, noise: Jitter, exchanges: Any) -> tu
 
     found = Bin.unknown()
     if job.part < job.parts:
-        found = _try_one_histogram(block, team, Survivors(block, count), guess.scale, score_of(key_in(guess.floor)))
+        survivors, scale = Survivors(block, count), survivors_scale(block)
+        depth, found = in_survivors(block, team, survivors, scale, floor)
+        block.mark("threshold")
+        if found.settles(block):
+            enter_sorted_finalists(block, team, survivors, found.split, any_will_do(block, found.split, found.tied))
+        else:
+            found = with_floor(found, depth, scale, floor)
     return job, count, found
 
 
@@ -142,24 +157,13 @@ def _meet_cluster(team: Team) -> None:
             await_cluster()
 
 
-@cute.jit
-def _try_one_histogram(block: Block, team: Team, candidates: Any, scale: Scale, floor: Float32 | None = None) -> Bin:
-    """Places the winners if the bin that it returns settles the matter."""
-    found = last_winning_bin(block, team, candidates, scale, floor)
-    block.mark("threshold")
-    if found.settles(block):
-        place_by_bin(block, team, candidates, found, any_will_do(block, found.split, found.tied))
-    return found
-
-
 def _start_again(block: Block, job: Job) -> Int32:
     """The last resort, after a floor that fewer than k scores reached: read the row with none. Returns the list's new length."""
     block.note(Event.TOO_FEW)
     store(block.listed, 0, when=thread() == 0)
     sync_block()
     ring = Ring(block, job)
-    ring.fill()
-    return collect(block, ring, lowest_standing(-INFINITY_KEY), Int32(block.config.capacity))
+    return collect(block, ring, ring.fill(), Sieve.at(lowest_standing(-INFINITY_KEY), ring.chunks), Int32(block.config.capacity))
 
 
 @cute.jit

@@ -4,16 +4,17 @@ A thread reads back only what it copied itself, so a stream needs no barrier. Ch
 the row's first score; `inside` masks what precedes that score, and nothing past the last one is read.
 """
 
-from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
+from typing import NamedTuple
+
+from cutlass import Boolean, Float32, Int32, cute, range_constexpr
 
 from ..primitives.arithmetic import below, clamp, divide, pick, shift_right, smaller, top_bit, widen
-from ..primitives.asm import rarely
 from ..primitives.memory import commit_copies, copy_async, copy_part_async, load, load_words
 from ..primitives.threads import lane, warp
 from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
-from .scores import mask_bit, unpacked
+from .scores import unpacked
 
 VECTOR_PITCH = 32 * 16  # bytes between a thread's vectors
 
@@ -26,7 +27,7 @@ class Chunks(Fixed):
         self.dtype, self.score_bytes, self.vector_scores = config.dtype, config.score_bytes, config.vector_scores
         self.element = config.element
         self.vectors, self.bytes, self.scores = vectors, vectors * VECTOR_PITCH, vectors * 32 * config.vector_scores
-        self.base, self.skew = job.scores & -16, divide(Int32(job.scores) & 15, self.score_bytes)
+        self.source, self.skew = (job.scores & -16) + widen(lane() * 16), divide(Int32(job.scores) & 15, self.score_bytes)
         self.end = job.length + self.skew  # unsigned
         self.count, self.whole = divide(self.end + (self.scores - 1), self.scores), divide(self.end, self.scores)
         self.first_whole = smaller(smaller(self.skew, 1), self.whole)
@@ -39,17 +40,18 @@ class Chunks(Fixed):
         """How many scores the row has from this thread's first in its last chunk."""
         return self.end - chunk * self.scores - lane() * self.vector_scores
 
-    @cute.jit
     def fetch(self, chunk: Int32, slot: Int32) -> None:
-        """Start copying this thread's vectors of a chunk, if the row has such a chunk."""
-        source = self.base + Int64(lane() * 16) + widen(chunk) * self.bytes
-        if chunk < self.whole:
-            for vector in range_constexpr(self.vectors):
-                copy_async(slot + vector * VECTOR_PITCH, source + vector * VECTOR_PITCH)
-        elif rarely(chunk < self.count):
-            for vector in range(self.vectors, unroll=1):
-                size = clamp(self._left(chunk) * self.score_bytes - vector * VECTOR_PITCH, 0, 16)
-                copy_part_async(slot + vector * VECTOR_PITCH, source + vector * VECTOR_PITCH, size)
+        """Start copying this thread's vectors of a chunk, if it is a whole one."""
+        source = self.source + widen(chunk) * self.bytes
+        for vector in range(self.vectors):
+            copy_async(slot + vector * VECTOR_PITCH, source + vector * VECTOR_PITCH, when=chunk < self.whole)
+
+    @cute.jit
+    def fetch_last(self, slot: Int32) -> None:
+        """`fetch` for the chunk in which the row ends."""
+        source = self.source + widen(self.whole) * self.bytes
+        for offset in range(0, self.bytes, VECTOR_PITCH, unroll=1):
+            copy_part_async(slot + offset, source + widen(offset), clamp(self._left(self.whole) * self.score_bytes - offset, 0, 16))
 
     def read(self, slot: Int32, vectors: int | None = None) -> list[Int32]:
         return [word for vector in range(vectors or self.vectors) for word in load_words(slot + vector * VECTOR_PITCH, 4)]
@@ -64,7 +66,11 @@ class Chunks(Fixed):
         left, mask = pick(chunk >= self.whole, self._left(chunk), self.scores), Int32(0)
         for vector in range(self.vectors, unroll=1):  # as a loop, it also stays a branch in its caller's
             mask |= self._leading(clamp(left - vector * (32 * self.vector_scores), 0, self.vector_scores)) << 4 * vector
-        return mask & ~self._leading(pick((chunk | lane()) == 0, self.skew, 0))
+        return mask & self.after_start(chunk)
+
+    def after_start(self, chunk: Int32) -> Int32:
+        """`inside`, for a whole chunk."""
+        return ~self._leading(pick((chunk | lane()) == 0, self.skew, 0))
 
     def _leading(self, count: Int32) -> Int32:
         """The bits of a vector's first scores."""
@@ -84,10 +90,6 @@ class Chunks(Fixed):
         """How far the thread's n-th score lies past its first."""
         return score // self.vector_scores * 32 * self.vector_scores + score % self.vector_scores
 
-    @property
-    def full_mask(self) -> int:
-        return sum(mask_bit(self.dtype, score) for score in range(self.scores // 32))
-
     def stored(self, slot: Int32, offset: Int32) -> Int32:
         """One score as it was copied; `widened` makes a number of it."""
         return load(slot + offset * self.score_bytes, element=self.element)
@@ -96,28 +98,46 @@ class Chunks(Fixed):
         return unpacked(self.dtype, [stored])[0]
 
 
+class Cursor(NamedTuple):
+    chunk: Int32
+    slot: Int32
+    inside: Int32  # the bits of this thread's scores there that belong to the row
+
+
 class Ring(Fixed):
     """A warp's share of a row, passing through a few slots of shared memory.
 
-    Chunks go round the row's blocks before they go round a block's warps, so that a run of high scores is shared out.
+    Chunks go round the row's blocks before they go round a block's warps, so that a run of high scores is shared out. A last chunk
+    that is not whole has a slot of its own and is fetched at the start, so that the loop over the chunks needs no branch for it.
     """
 
     def __init__(self, block: Block, job: Job) -> None:
         config = block.config
         self.chunks, self.stages, self.stage_bytes = Chunks(block, job, config.vectors), config.stages, config.stage_bytes
         self.first_chunk, self.stride = warp() * job.parts + job.part, job.parts * config.warps
-        self.first_slot = block.at.ring + warp() * self.chunks.bytes + lane() * 16
+        self.first_slot, self.last_slot = block.at.ring + warp() * self.chunks.bytes + lane() * 16, block.at.last_chunk + lane() * 16
 
     @cute.jit
-    def fill(self) -> None:
-        """Commits one group of copies for each stage."""
-        for stage in range(self.stages, unroll=1):
-            self.chunks.fetch(self.first_chunk + stage * self.stride, self.first_slot + stage * self.stage_bytes)
-            commit_copies()
-
-    def advance(self, chunk: Int32, slot: Int32) -> tuple[Int32, Int32]:
-        """Refill the slot of a chunk that is done with; returns the next chunk and its slot."""
-        self.chunks.fetch(chunk + self.stages * self.stride, slot)
+    def fill(self) -> tuple[Cursor, Int32]:
+        """Commits one group of copies for each stage. Returns where to begin, and what `advance` needs to know of the last chunk."""
+        chunks, last_inside = self.chunks, Int32(-1)
+        chunks.fetch(self.first_chunk, self.first_slot)
+        if (chunks.whole < chunks.count) & (chunks.whole - divide(chunks.whole, self.stride) * self.stride == self.first_chunk):
+            chunks.fetch_last(self.last_slot)
+            last_inside = chunks.inside(chunks.whole)
         commit_copies()
-        wraps = slot == self.first_slot + (self.stages - 1) * self.stage_bytes
-        return chunk + self.stride, pick(wraps, self.first_slot, slot + self.stage_bytes)
+        for stage in range_constexpr(1, self.stages):
+            chunks.fetch(self.first_chunk + stage * self.stride, self.first_slot + stage * self.stage_bytes)
+            commit_copies()
+        is_last = self.first_chunk == chunks.whole
+        first_inside = pick(is_last, last_inside, chunks.after_start(self.first_chunk))
+        return Cursor(self.first_chunk, pick(is_last, self.last_slot, self.first_slot), first_inside), last_inside
+
+    def advance(self, cursor: Cursor, last_inside: Int32) -> Cursor:
+        """Refill the slot of a chunk that is done with, and move to the next."""
+        self.chunks.fetch(cursor.chunk + self.stages * self.stride, cursor.slot)
+        commit_copies()
+        wraps = cursor.slot == self.first_slot + (self.stages - 1) * self.stage_bytes
+        chunk, slot = cursor.chunk + self.stride, pick(wraps, self.first_slot, cursor.slot + self.stage_bytes)
+        is_last = chunk == self.chunks.whole
+        return Cursor(chunk, pick(is_last, self.last_slot, slot), pick(is_last, last_inside, -1))

@@ -4,109 +4,105 @@ The list always holds every score seen so far that stands at or above the floor.
 so, raises the floor to the least of them and goes on where it stopped.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from ..primitives.arithmetic import count_bits, divide, pick, smaller
-from ..primitives.asm import as_float, compute, rarely
-from ..primitives.memory import await_copies, fetch_add, load, load_words_if, store
-from ..primitives.threads import all_in_warp, any_in_block, any_in_warp, from_lane, lane, sync_block, sync_warp, thread
+from ..primitives.arithmetic import INT_MAX, count_bits, divide, pick, smaller
+from ..primitives.asm import as_float
+from ..primitives.memory import await_copies, fetch_add, fetch_add_apart, load, load_words_if, store
+from ..primitives.threads import sync_block, thread
 from .arguments import Event
 from .block import Block
 from .candidates import Survivors
 from .config import ENTRY_BYTES, FINALISTS
 from .narrowing import Range, narrow
 from .scores import NAN_KEY, bound_above, exceeding, key_in, position_in, standing_of
-from .stream import Chunks, Ring
+from .stream import Chunks, Cursor, Ring
 from .team import Team
 
-_COPIED_AT_ONCE = 8
+_COPIED_AT_ONCE = 4
+_STOPPED = 1 << 30  # a chunk beyond any row
+
+
+class Sieve(NamedTuple):
+    """A floor, as the loop over the chunks uses it. Scores equal to the floor's pass through the end of the chunk that holds its position."""
+
+    with_ties: Int32  # bounds for `scores.exceeding`
+    without_ties: Int32
+    last_with_ties: Int32
+    end: Int32  # the first chunk in which nothing can pass
+
+    @staticmethod
+    def at(floor: Int64, chunks: Chunks) -> "Sieve":
+        key, last = key_in(floor), divide(position_in(floor) + chunks.skew, chunks.scores)
+        end = pick(key >= NAN_KEY, smaller(chunks.count, last + 1), chunks.count)
+        return Sieve(bound_above(chunks.dtype, key - 1), bound_above(chunks.dtype, key), last, end)
+
+    @staticmethod
+    def above(bound: Int32, chunks: Chunks) -> "Sieve":
+        return Sieve(bound, bound, Int32(INT_MAX), chunks.count)
 
 
 @cute.jit
-def collect(block: Block, ring: Ring, floor: Int64, room: Int32) -> Int32:
-    """Returns how many survive. Scores equal to the floor's are kept through the end of the chunk that holds its position."""
-    config, chunks = block.config, ring.chunks
-    chunk, slot, unlisted = ring.first_chunk, ring.first_slot, Int32(-1)
-    full = Boolean(True)
+def collect(block: Block, ring: Ring, start: tuple[Cursor, Int32], sieve: Sieve, room: Int32) -> Int32:
+    """Returns how many survive. `start` is what filling the ring gave."""
+    resume, last_inside = start
+    count, full = Int32(0), Boolean(True)
     while full:
-        key, last_with_ties = key_in(floor), divide(position_in(floor) + chunks.skew, chunks.scores)
-        with_ties, without_ties = bound_above(config.dtype, key - 1), bound_above(config.dtype, key)
-        end = pick(key >= NAN_KEY, smaller(chunks.count, last_with_ties + 1), chunks.count)
-        stalled = Boolean(False)
-        while (chunk < end) & ~stalled:
+        cursor, resume = resume, resume._replace(chunk=Int32(_STOPPED))
+        while cursor.chunk < sieve.end:
             await_copies(ring.stages - 1)
-            hits = exceeding(config, chunks.read(slot), pick(chunk <= last_with_ties, with_ties, without_ties))
-            if rarely(chunks.is_edge(chunk)):
-                hits &= chunks.inside(chunk)
-            hits &= unlisted
-            refused = Boolean(False)
-            if rarely(all_in_warp(hits == chunks.full_mask)):
-                refused = _append_all(block, chunks, chunk, slot, room)
-            elif hits != 0:
-                refused = _append(block, chunks, chunk, slot, hits, room)
-            stalled, unlisted = any_in_warp(refused), Int32(-1)
-            if rarely(stalled):
-                unlisted = pick(refused, -1, 0)  # the warp takes this chunk up again, for the threads that found no room
-            else:
-                chunk, slot = ring.advance(chunk, slot)
-        full = any_in_block(stalled)
-        if rarely(full):
+            bound = pick(cursor.chunk <= sieve.last_with_ties, sieve.with_ties, sieve.without_ties)
+            hits = exceeding(block.config, ring.chunks.read(cursor.slot), bound) & cursor.inside
+            if hits != 0:
+                wanted = count_bits(hits)
+                index = fetch_add_apart(block.listed, wanted)
+                if (index + wanted <= room) & (wanted < ring.chunks.scores // 32):
+                    _append(block, ring.chunks, cursor, hits, index)
+                elif index + wanted <= room:
+                    _append_all(block, ring.chunks, cursor, index)
+                else:
+                    store(block.list_end, index, when=index <= room)  # true of the first claim to be refused, and of no other
+                    cursor, resume = cursor._replace(chunk=Int32(_STOPPED)), cursor
+            cursor = ring.advance(cursor, last_inside)
+        await_copies()
+        sync_block()
+        count = load(block.listed)
+        full = count > room
+        if full:
             block.note(Event.LIST_FULL)
-            floor = make_room(block, load(block.list_end))
-    await_copies()
-    return load(block.listed)
+            sieve = Sieve.at(make_room(block, load(block.list_end)), ring.chunks)
+    return count
 
 
 @cute.jit
-def _append(block: Block, chunks: Chunks, chunk: Int32, slot: Int32, hits: Int32, room: Int32) -> Boolean:
-    """List all the thread's hits, or else none. Returns whether they were refused."""
-    wanted, first = count_bits(hits), chunks.first_position(chunk)
-    # The address seems to differ by thread, so that ptxas does not wrap the atomic in a scan that is seldom of use.
-    index = fetch_add(block.listed + compute("shr.u32 $0, $1, 6;", wanted), wanted)
+def _append(block: Block, chunks: Chunks, cursor: Cursor, hits: Int32, index: Int32) -> None:
+    entry, first = block.at.list + index * ENTRY_BYTES, chunks.first_position(cursor.chunk)
     hits, offset = chunks.take(hits)
-    stored = chunks.stored(slot, offset)
-    refused = index + wanted > room
-    if rarely(refused):
-        _close_list(block, index, room)
-    else:
-        entry = block.at.list + index * ENTRY_BYTES
-        while hits != 0:  # each is stored one turn late, which hides the latency of reading it
-            earlier, position = stored, first + offset
-            hits, offset = chunks.take(hits)
-            stored = chunks.stored(slot, offset)
-            store(entry, chunks.widened(earlier), position)
-            entry += ENTRY_BYTES
-        store(entry, chunks.widened(stored), first + offset)
-    return refused
+    stored = chunks.stored(cursor.slot, offset)
+    while hits != 0:  # each is stored one turn late, which hides the latency of reading it
+        earlier, position = stored, first + offset
+        hits, offset = chunks.take(hits)
+        stored = chunks.stored(cursor.slot, offset)
+        store(entry, chunks.widened(earlier), position)
+        entry += ENTRY_BYTES
+    store(entry, chunks.widened(stored), first + offset)
 
 
 @cute.jit
-def _append_all(block: Block, chunks: Chunks, chunk: Int32, slot: Int32, room: Int32) -> Boolean:
-    """`_append` for a chunk that survives whole, as on a slope or a plateau. The warp copies it without a search or a bank conflict."""
-    index = from_lane(fetch_add(block.listed + lane() * 4, chunks.scores, when=lane() == 0), 0)
-    refused = index + chunks.scores > room
-    sync_warp()
-    if refused:
-        _close_list(block, index, room, lane() == 0)
-    else:
-        first = chunk * chunks.scores - chunks.skew
-        for offset in range(lane(), chunks.scores, 32 * _COPIED_AT_ONCE, unroll=1):
-            _copy_some(block.at.list + index * ENTRY_BYTES, chunks, slot - lane() * 16, first, offset)
-    sync_warp()
-    return refused
+def _append_all(block: Block, chunks: Chunks, cursor: Cursor, index: Int32) -> None:
+    """`_append` without the search, for a thread whose scores all pass, as on a slope or a plateau."""
+    for first in range(0, chunks.scores // 32, _COPIED_AT_ONCE, unroll=1):
+        _copy_some(block.at.list + index * ENTRY_BYTES, chunks, cursor, first)
 
 
-def _copy_some(entries: Int32, chunks: Chunks, source: Int32, first: Int32, offset: Int32) -> None:
-    offsets = [offset + 32 * n for n in range(min(_COPIED_AT_ONCE, chunks.scores // 32))]
-    for offset, stored in [(offset, chunks.stored(source, offset)) for offset in offsets]:
-        store(entries + offset * ENTRY_BYTES, chunks.widened(stored), first + offset)
-
-
-def _close_list(block: Block, index: Int32, room: Int32, when: Any = True) -> None:
-    """Only the first claim to be refused begins within the room."""
-    store(block.list_end, index, when=(index <= room) & when)
+def _copy_some(entries: Int32, chunks: Chunks, cursor: Cursor, first: Int32) -> None:
+    """Neighbouring threads would store to one bank in step, so each takes its scores in another order."""
+    numbers = [(first + n) ^ (thread() & chunks.scores // 32 - 1) for n in range(_COPIED_AT_ONCE)]
+    offsets = [(n & -chunks.vector_scores) * 31 + n for n in numbers]
+    for n, offset, stored in zip(numbers, offsets, [chunks.stored(cursor.slot, offset) for offset in offsets], strict=True):
+        store(entries + n * ENTRY_BYTES, chunks.widened(stored), chunks.first_position(cursor.chunk) + offset)
 
 
 @cute.jit

@@ -4,11 +4,12 @@ Survivors stay with the block that found them, since the cluster's network is sl
 to every block, so that all find the same threshold and know where in the output their own winners go.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from ..primitives.arithmetic import join_words, pick, smaller
+from ..primitives.arithmetic import join_words, pick, shift_right, smaller
 from ..primitives.cluster import (
     arrive_in_cluster,
     await_barrier,
@@ -18,17 +19,15 @@ from ..primitives.cluster import (
     publish_barriers,
     send,
 )
-from ..primitives.memory import load, load_if, load_words, store
+from ..primitives.memory import load, load_if, load_words, load_words_if, store
 from ..primitives.threads import (
     across_warp,
     any_in_block,
     any_in_warp,
-    count_in_block,
-    from_lane,
-    from_partner,
     lane,
     running_sum,
     sync_block,
+    sync_warp,
     thread,
     warp,
 )
@@ -36,7 +35,7 @@ from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
 from .config import INBOX_PITCH, LARGEST_CLUSTER, TEAM_BINS, TEAM_MESSAGE_BYTES
-from .histogram import accumulate, clear_bins
+from .histogram import clear_bins
 
 UNCOUNTED = 1 << 30
 FINALISTS_BARRIER, WINNERS_BARRIER = 16, 24  # offsets, after those of the two inboxes
@@ -75,73 +74,95 @@ class Team(Fixed):
         self.size: Any = pick(job.dealt, 1, job.parts) if job is not None and self.possible else 1
         self.rank: Any = pick(job.dealt, 0, job.part) if job is not None and self.possible else 0
         self.leader = self.size - 1  # the last, so that what it alone places can follow its own winners
-        self.bins = pick(self.size > 1, TEAM_BINS, block.threads) if self.possible else block.threads
 
     @cute.jit
-    def tally(self, split: Split) -> tuple[Int32, Split]:
-        """Once the members of a range are in the bins: the depth of the bin that holds the last winner, and the split by that bin."""
-        if const_expr(self.possible):
-            depth, counts = Int32(0), [Int32(0)] * 6
-            if self.size > 1:
-                depth, counts = self._tally_together(split.wanted)
-            else:
-                depth, counts = self._tally_alone(split.wanted)
-        else:
-            depth, counts = self._tally_alone(split.wanted)
-        above, inside, earlier_above, earlier_inside, own_above, own_inside = counts
+    def tally(self, split: Split, meanwhile: Callable[[list[Int32]], None] | None = None) -> tuple[Int32, Split]:
+        """Once the members of a range are in TEAM_BINS bins: the depth of the bin that holds the last winner, and the split by that bin.
+
+        Warp 0 is the judge. While it waits for the other blocks, the rest call `meanwhile` with this block's counts before each of
+        their lane's four bins.
+        """
+        sync_block()
+        counts = load_words(self.block.at.bins + lane() * 16, 4)
+        running = _running(counts)
+        limit = 0xFFFF // self._packed  # beyond any k plus FINALISTS, so that saturating changes no decision
+        low, high = (smaller(running[i], limit) + (smaller(running[i + 1], limit) << 16) for i in (1, 3))
+        inbox, barrier, parity = self._post(low, high)
+        if warp() == 0:
+            self._judge(inbox, barrier, parity, split.wanted)
+        elif const_expr(meanwhile is not None):
+            meanwhile(running[:4])
+        sync_block()
+        clear_bins(self.block)
+        depth, above, inside, _ = load_words(self.block.at.verdict, 4)
+        earlier_above, earlier_inside, own_above, own_inside = load_words(self.block.at.verdict + 16, 4)
         earlier, own = split.earlier_winners + earlier_above, split.own_winners + own_above
         return depth, Split(split.wanted - above, inside, earlier, earlier_inside, own, own_inside)
 
-    def _tally_alone(self, wanted: Int32) -> tuple[Int32, list[Int32]]:
-        through, running = accumulate(self.block), self.block.at.running
-        store(running + 4 + thread() * 4, through)
-        depth = smaller(count_in_block(through < wanted), self.block.threads - 1)
-        above = load(running + depth * 4)
-        inside = load(running + 4 + depth * 4) - above
-        return depth, [above, inside, Int32(0), Int32(0), above, inside]
+    @property
+    def _packed(self) -> int:
+        """How many blocks' running counts can be added up in halves of words."""
+        return 6 if self.block.config.capacity else 1
 
-    def _tally_together(self, wanted: Int32) -> tuple[Int32, list[Int32]]:
-        """Running counts travel as 16 bits. One that saturates is beyond any k and any number of finalists all the same."""
-        sync_block()
-        counts = load_words(self.block.at.bins + lane() * 16, 4)
-        running = [running_sum(sum(counts))]
-        for later in counts[:0:-1]:
-            running.insert(0, running[0] - later)
-        if not self.block.config.capacity:
-            running = [smaller(total, 0xFFFF) for total in running]
-        inbox = self._exchange(running[0] + (running[1] << 16), running[2] + (running[3] << 16))
-
-        # Four threads add up each bin.
-        sender, cell = thread() & 3, inbox + (thread() & 3) * INBOX_PITCH + (thread() >> 2) * 2
-        total = sum(load_if(sender + n < self.size, cell + n * INBOX_PITCH, 0, element="u16") for n in range(0, LARGEST_CLUSTER, 4))
-        total += from_partner(total, 1)
-        total += from_partner(total, 2)
-        depth = smaller(count_in_block(total < wanted) >> 2, TEAM_BINS - 1)
-        clear_bins(self.block)
+    @cute.jit
+    def _judge(self, inbox: Int32, barrier: Int32, parity: Int32, wanted: Int32) -> None:
+        self._await_post(barrier, parity)
+        totals = self._add_up(inbox, range(4 if self.possible else 1))
+        if const_expr(self.possible):
+            if self.size > 4:
+                totals = _added(totals, self._add_up(inbox, range(4, LARGEST_CLUSTER)))
+        depth = smaller(across_warp(_how_many_below(totals, wanted), "add.s32"), TEAM_BINS - 1)
 
         cell = inbox + lane() * INBOX_PITCH + depth * 2
         above = load_if((lane() < self.size) & (depth > 0), cell - 2, 0, element="u16")
         inside = load_if(lane() < self.size, cell, 0, element="u16") - above
-        earlier = [across_warp(pick(lane() < self.rank, n, 0), "add.s32") for n in (above, inside)]
-        return depth, [
-            across_warp(above, "add.s32"),
-            across_warp(inside, "add.s32"),
-            *earlier,
-            *(from_lane(n, self.rank) for n in (above, inside)),
-        ]
+        team, earlier = (above, inside), (0, 0)
+        if const_expr(self.possible):
+            team, earlier = _sums(Boolean(True), above, inside), _sums(lane() < self.rank, above, inside)
+        store(self.block.at.verdict, depth, *team, 0, when=lane() == self.rank)
+        store(self.block.at.verdict + 16, *earlier, above, inside, when=lane() == self.rank)
+
+    def _add_up(self, inbox: Int32, senders: range) -> list[Int32]:
+        """Their running counts through this lane's four bins."""
+        totals = [Int32(0)] * 4
+        for first in range(0, len(senders), self._packed):
+            messages = [
+                load_words_if(s < self.size, inbox + s * INBOX_PITCH + lane() * 8, 2) for s in senders[first : first + self._packed]
+            ]
+            words = [sum(column) for column in zip(*messages, strict=True)]
+            totals = _added(totals, [half for word in words for half in (word & 0xFFFF, shift_right(word, 16))])
+        return totals
+
+    def _post(self, *words: Int32) -> tuple[Int32, Int32, Int32]:
+        """Give every block two words from each lane; warp w sends to block w. Returns the inbox, which has a row for each sender,
+        and what `_await_post` needs.
+
+        It must follow a block barrier. Then two inboxes are enough: no block can be two messages ahead of another's reading.
+        """
+        at = self.block.at
+        store(at.message + lane() * 8, *words, when=(warp() == 0) & (self.size == 1))
+        if not self.possible:
+            return at.message, Int32(0), Int32(0)
+        turn, together = self.exchanges[0], self.size > 1
+        self.exchanges[0] = turn + 1
+        inbox, barrier = at.inboxes + (turn & 1) * (LARGEST_CLUSTER * INBOX_PITCH), at.barriers + (turn & 1) * 8
+        for first in range(0, LARGEST_CLUSTER, self.block.config.warps):
+            receiver = smaller(first + warp(), self.leader)
+            target = in_block(inbox + self.rank * INBOX_PITCH + lane() * 8, receiver)
+            send(target, in_block(barrier, receiver), *words, when=together & (first + warp() < self.size))
+        expect_bytes(barrier, self.size * TEAM_MESSAGE_BYTES, when=together & (thread() == 0))
+        return pick(together, inbox, at.message), barrier, (turn >> 1) & 1
+
+    @cute.jit
+    def _await_post(self, barrier: Int32, parity: Int32) -> None:
+        if const_expr(self.possible):
+            if self.size > 1:
+                await_barrier(barrier, parity, "cluster")
+        sync_warp()
 
     def _exchange(self, *words: Int32) -> Int32:
-        """Give every block two words from each lane; warp w sends to block w. Returns the inbox, a row for each sender.
-
-        It must follow a block barrier. Then two inboxes are enough: no block can be two exchanges ahead of another's reading.
-        """
-        turn = self.exchanges[0]
-        self.exchanges[0] = turn + 1
-        inbox, barrier = self.block.at.inboxes + (turn & 1) * (LARGEST_CLUSTER * INBOX_PITCH), self.block.at.barriers + (turn & 1) * 8
-        receiver = smaller(warp(), self.leader)
-        send(in_block(inbox + self.rank * INBOX_PITCH + lane() * 8, receiver), in_block(barrier, receiver), *words, when=warp() < self.size)
-        expect_bytes(barrier, self.size * TEAM_MESSAGE_BYTES, when=thread() == 0)
-        await_barrier(barrier, (turn >> 1) & 1, "cluster")
+        inbox, barrier, parity = self._post(*words)
+        await_barrier(barrier, parity, "cluster")
         return inbox
 
     @cute.jit
@@ -175,6 +196,26 @@ class Team(Fixed):
     def await_gifts(self, barrier: int, size: Int32) -> None:
         expect_bytes(self.block.at.barriers + barrier, size, when=thread() == 0)
         await_barrier(self.block.at.barriers + barrier, 0, "cluster")
+
+
+def _running(counts: list[Int32]) -> list[Int32]:
+    """The warp's count before each of this lane's bins, and through the last."""
+    running = [running_sum(sum(counts))]
+    for count in reversed(counts):
+        running.insert(0, running[0] - count)
+    return running
+
+
+def _added(a: list[Int32], b: list[Int32]) -> list[Int32]:
+    return [x + y for x, y in zip(a, b, strict=True)]
+
+
+def _how_many_below(values: list[Int32], limit: Int32) -> Int32:
+    return sum(shift_right(value - limit, 31) for value in values)
+
+
+def _sums(included: Boolean, *values: Int32) -> list[Int32]:
+    return [across_warp(pick(included, value, 0), "add.s32") for value in values]
 
 
 def _least_in_warp(value: Int64) -> tuple[Int32, Int32]:

@@ -2,16 +2,19 @@
 
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32, const_expr, cute
+from cutlass import Boolean, Float32, Int32
 
-from ..primitives.arithmetic import pick
-from ..primitives.asm import rarely
+from ..primitives.arithmetic import below, pick
+from ..primitives.memory import fetch_add, load_words, store, store_narrow
+from ..primitives.threads import lane, sync_block, sync_named, thread, warp
 from .block import Block
-from .config import FINALISTS
-from .histogram import Scale, count
+from .candidates import ResidentRow, StreamedRow, Survivors
+from .config import FINALISTS, PLACES_AT, TEAM_BINS
+from .histogram import Scale, accumulate, count
 from .scores import INFINITY_KEY, is_one_value, key_of, score_of
 from .team import Split, Team
 
+_SORTERS_BARRIER = 2
 _NAN = float("nan")
 _MOST_MEMBERS = 0x7FFF  # `placement` numbers them in half a word
 
@@ -41,27 +44,71 @@ def any_will_do(block: Block, split: Split, tied: Boolean) -> Boolean:
     return all_win if block.config.order else all_win | tied
 
 
-@cute.jit
-def last_winning_bin(block: Block, team: Team, candidates: Any, scale: Scale, floor: Float32 | None = None) -> Bin:
-    """No candidate is below the `floor`. Those that equal it, of which a plateau has many, get the bin past the deepest to themselves."""
-    _count(block, candidates, scale, floor)
-    depth, split = team.tally(Split.uncounted(block.k))
+def bin_at(block: Block, scale: Scale, depth: Int32, split: Split) -> Bin:
+    """The deepest bin is open-ended, and of a row it also counts what lies outside."""
     lower = scale.lower_edge(depth)
-    upper = pick(depth > 0, lower + scale.width, _NAN)
-    tied, counted = is_one_value(block.config.dtype, lower, scale.width) & (depth > 0), Boolean(True)
-    if const_expr(floor is None):
-        counted = depth < scale.deepest  # that bin also counts what lies outside a row
-    elif rarely(~(lower > floor) | (depth >= scale.deepest)):
-        at_floor, past_floor = depth > scale.deepest, score_of(key_of(floor) + 1)
-        lower, upper = pick(at_floor, floor, past_floor), pick(at_floor, past_floor, upper)
-        tied, counted = at_floor | tied & (depth < scale.deepest), key_of(floor) < INFINITY_KEY
-    return Bin(lower, upper, split, tied, counted)
+    tied = is_one_value(block.config.dtype, lower, scale.width) & below(depth - 1, scale.deepest - 1)
+    return Bin(lower, pick(depth > 0, lower + scale.width, _NAN), split, tied, depth < scale.deepest)
 
 
-def _count(block: Block, candidates: Any, scale: Scale, floor: Float32 | None) -> None:
+def in_resident_row(block: Block, row: ResidentRow, scale: Scale) -> Bin:
+    """With a bin for each thread, since nothing has been filtered out."""
+    _count_row(block, row, scale)
+    before, through = accumulate(block, block.config.warps)
+    store(block.at.verdict, thread(), before, through - before, 0, when=(before < block.k) & (through >= block.k))
+    sync_block()
+    depth, above, inside, _ = load_words(block.at.verdict, 4)
+    return bin_at(block, scale, depth, Split(block.k - above, inside, Int32(0), Int32(0), above, inside))
+
+
+def in_streamed_row(block: Block, team: Team, row: StreamedRow, scale: Scale) -> Bin:
+    _count_row(block, row, scale)
+    return bin_at(block, scale, *team.tally(Split.uncounted(block.k)))
+
+
+def _count_row(block: Block, row: Any, scale: Scale) -> None:
     def visit(batch: Any) -> None:
-        for score, valid in zip(batch.scores, batch.valid, strict=True):
-            address = scale.address(block, score)
-            count(block, address if floor is None else pick(score <= floor, block.at.bins + (scale.deepest + 1) * 4, address), valid)
+        for score in batch.scores:
+            count(block, scale.address(block.at.bins, score))
 
-    candidates.each_batch(visit)
+    row.each_batch(visit)
+
+
+def in_survivors(block: Block, team: Team, survivors: Survivors, scale: Scale, floor: Float32) -> tuple[Int32, Bin]:
+    """Returns the bin's depth too; its edges are not exact until `with_floor`.
+
+    While the team's counts travel, the block sorts its survivors by bin. Its winners are then the first, wherever the threshold
+    falls. Scores equal to the floor, of which a plateau has many, have the bin past the deepest to themselves.
+    """
+
+    def cells(table: Int32, batch: Any) -> list[Int32]:
+        at_floor = table + (scale.deepest + 1) * 4
+        own = [pick(score <= floor, at_floor, scale.address(table, score)) for score in batch.scores]
+        return [pick(valid, cell, table + (TEAM_BINS + lane()) * 4) for cell, valid in zip(own, batch.valid, strict=True)]
+
+    def count_batch(batch: Any) -> None:
+        for cell in cells(block.at.bins, batch):
+            count(block, cell)
+
+    def sort_batch(batch: Any) -> None:
+        slots = [fetch_add(cell, 1) for cell in cells(block.at.windows, batch)]
+        for slot, index, position, valid in zip(slots, batch.indices, batch.positions, batch.valid, strict=True):
+            store(block.winners + slot * 4, position, when=valid & (slot < block.k))
+            store_narrow(block.winners + PLACES_AT + slot * 2, index, 16, when=valid & (slot < block.k + FINALISTS))
+
+    def sort(starts: list[Int32]) -> None:
+        store(block.at.windows + lane() * 16, *starts, when=warp() == 1)
+        sync_named(_SORTERS_BARRIER, block.threads - 32)
+        survivors.each_batch(sort_batch, idle_warps=1)
+
+    survivors.each_batch(count_batch)
+    depth, split = team.tally(Split.uncounted(block.k), sort)
+    found = bin_at(block, scale, depth, split)
+    return depth, found._replace(tied=found.tied | (depth > scale.deepest), counted=Boolean(True))
+
+
+def with_floor(found: Bin, depth: Int32, scale: Scale, floor: Float32) -> Bin:
+    """The exact edges of a bin of survivors."""
+    at_floor, past_floor = depth > scale.deepest, score_of(key_of(floor) + 1)
+    lower = pick(at_floor, floor, pick((found.lower > floor) & (depth < scale.deepest), found.lower, past_floor))
+    return found._replace(lower=lower, upper=pick(at_floor, past_floor, found.upper), counted=key_of(floor) < INFINITY_KEY)

@@ -7,14 +7,13 @@ from ..contract import KIB
 
 @dataclass(frozen=True)
 class Tier:
-    """One kernel, for up to `blocks_per_sm` rows on every SM. The first six fields are compiled in."""
+    """One kernel, for up to `blocks_per_sm` rows on every SM. The first five fields are compiled in."""
 
     blocks_per_sm: int
     threads: int
     vectors: int  # of 16 bytes, that a thread takes from each chunk
-    ring_bytes: int  # loads in flight, where shared memory allows
+    stages: int  # chunks that a warp has in flight, where shared memory allows
     capacity: int  # survivors that a block can hold, likewise
-    sample_vectors: int  # adjacent ones that a thread takes in each draw
     unsampled: int  # scores up to which ranking a whole row beats sampling it first
     alone_bytes: int  # up to which one block is faster than several
     samples_in_top: int  # how many sampled scores should belong to the top k, if one block ends up with the survivors
@@ -28,9 +27,9 @@ class Tier:
 Table = tuple[Tier, ...]
 
 SM_90 = (
-    Tier(1, 512, 4, 96 * KIB, 12288, 2, 12288, 32 * KIB, 16, 6, 32 * KIB, 72, 128 * KIB, 16 * KIB),
-    Tier(2, 512, 2, 48 * KIB, 7168, 2, 12288, 64 * KIB, 12, 12, 16 * KIB, 160, 48 * KIB, 32 * KIB),
-    Tier(3, 256, 2, 24 * KIB, 5632, 2, 8192, 64 * KIB, 12, 12, 16 * KIB, 240, 48 * KIB, 32 * KIB),
+    Tier(1, 512, 4, 3, 12288, 16384, 32 * KIB, 12, 6, 16 * KIB, 72, 128 * KIB, 16 * KIB),
+    Tier(2, 512, 2, 2, 8192, 16384, 64 * KIB, 12, 12, 16 * KIB, 160, 48 * KIB, 32 * KIB),
+    Tier(3, 256, 2, 3, 5632, 8192, 64 * KIB, 12, 12, 16 * KIB, 240, 48 * KIB, 32 * KIB),
 )
 
 _TABLES = {"sm_90a": SM_90}
