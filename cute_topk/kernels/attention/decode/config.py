@@ -1,5 +1,6 @@
 """Which decode kernels are built for a shape, and how long each would take. Imports no compiler."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -13,6 +14,8 @@ from .tuning import GENERATIONS, Generation
 
 DIMS, VALUE_DIMS = (64, 128, 192, 256, 512, 576), (64, 128, 256, 512)  # eight warps share the values evenly, 16 channels at a time
 STAGES = range(6, 1, -1)  # as many as fit; two let a copy overlap the arithmetic
+MLA_CHANNELS = 576 + 512  # what `Costs` are for; half of a tile's time goes with the channels
+SHARPNESS = 6  # of the soft maximum over the limits: where two are close, both are felt
 
 
 def _applies(shape: Shape) -> bool:
@@ -43,14 +46,28 @@ def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
     if not work.aligned:
         return
     for config in variants(shape, device.limits):
-        for cluster, at_once in device.waves:
+        for cluster, _ in device.waves:
             if cluster <= config.largest_cluster:
-                yield Plan(_estimate(GENERATIONS[device.limits.arch], config, shape, work, cluster, at_once), config, cluster)
+                yield Plan(estimate(GENERATIONS[device.limits.arch], config, shape, device, work, cluster), config, cluster)
 
 
-def _estimate(generation: Generation, config: DecodeConfig, shape: Shape, work: Work, cluster: int, at_once: int) -> float:
+def estimate(generation: Generation, config: DecodeConfig, shape: Shape, device: Device, work: Work, cluster: int) -> float:
+    """Microseconds. The tiles take as long as the slowest of three allows: a block, the link to a group of SMs, and the memory."""
     _, costs = generation.blocks[config.heads]
-    tiles = sum(max(1, round(count / TILE)) for count in work.positions)
+    tiles = sum(max(1, round(count / TILE)) for count in work.positions)  # a few positions past a whole tile are most often padding
     tile_bytes, clusters = TILE * sum(config.row.pieces), work.tokens * config.blocks_per_token(shape)
-    tile = max(costs.tile * (config.dim + config.value_dim) / 1088, tile_bytes / generation.sm_bytes_per_us)
-    return -(-clusters // at_once) * (costs.start + -(-tiles // cluster) * tile + costs.merge * (cluster > 1))
+    tile = max(costs.tile * (1 + (config.dim + config.value_dim) / MLA_CHANNELS) / 2, tile_bytes / generation.sm_bytes_per_us)
+    overhead, waves = costs.start + costs.merge * math.log2(cluster), math.ceil(clusters / dict(device.waves)[cluster])
+
+    block = (waves - 1) * overhead + (waves * math.ceil(tiles / cluster) - 1) * tile
+    group = _in_busiest_group(device, clusters, cluster) * tiles * tile_bytes / generation.group_bytes_per_us
+    memory = work.tokens * shape.sources[0].kv_heads * tiles * tile_bytes / generation.memory_bytes_per_us
+    return overhead + tile + sum(time**SHARPNESS for time in (block, group, memory)) ** (1 / SHARPNESS)
+
+
+def _in_busiest_group(device: Device, clusters: int, size: int) -> float:
+    """A cluster lies within one group of SMs (a GPC). The groups that can hold the largest cluster are full; one more may be partial."""
+    at_once, (largest, full) = dict(device.waves), device.waves[0]
+    half = max(1, largest // 2)
+    in_partial = max(0, at_once.get(half, 0) - 2 * full) * half // size
+    return math.ceil((clusters - min(in_partial, clusters // (full + 1))) / full)

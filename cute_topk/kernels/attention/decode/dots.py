@@ -5,7 +5,7 @@ multiplies a float32 partial sum. With fewer accumulators than scales, the next 
 the old scale over the new one.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from itertools import zip_longest
 from operator import add
@@ -21,7 +21,7 @@ from ...primitives.threads import lane
 from .block import Turn, row_at, warp_in_group
 from .formats.row import Span
 from .layout import DecodeConfig
-from .products import WIDEN, Fragments, Operand, Step, Sums, Term, multiply_by_group, multiply_by_warp, scale_rows
+from .products import WIDEN, Fragments, Operand, Step, Term, multiply_by_group, multiply_by_warp, scale_rows
 
 EXPONENT, MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 LEAST_POWER = 2.0**-60  # for a row whose scales are all zero
@@ -55,20 +55,13 @@ def load_row_scales(config: DecodeConfig, stage: Turn, half: int) -> RowScales:
     return RowScales([as_float(value) for value in bits], as_float(power), as_float((254 << 23) - power), Float32((power >> 23) - 127))
 
 
-def dot_products(
-    config: DecodeConfig,
-    stage: Turn,
-    query: Operand | Fragments,
-    scales: Sequence[RowScales],
-    midway: Callable[[], None],
-    last: Callable[[], None],
-) -> list[Float32]:
-    """The thread's share, numbered as the sums of a product. `scales` holds its two rows', or nothing. `midway` is called at the `lag`."""
+def dot_products(config: DecodeConfig, stage: Turn, query: Operand | Fragments, scales: Sequence[RowScales]) -> list[Float32]:
+    """The thread's share, numbered as the sums of a product. `scales` holds its two rows', or nothing."""
     keys = row_at(config, stage, warp_in_group() * 16 + (lane() & 15)) + (lane() >> 4) * 16
     groups = list(_groups(config))
     if isinstance(query, Operand) and (config.row.exact_scales or not scales):
         steps = [step for group in groups for step in _steps(config, keys, group, 0, scales)]
-        [sums] = _multiply_by_group(config, steps, query, midway, last).values()
+        [sums] = multiply_by_group({}, steps, query, config.schedule.score_batch).values()
         return scale_rows(sums, [row.power for row in scales]) if scales else sums
 
     chains = config.schedule.chains
@@ -84,23 +77,12 @@ def dot_products(
         owed[chain] = own
         by_group.append(steps)
     if isinstance(query, Operand):
-        partial_sums = _multiply_by_group(config, [step for steps in by_group for step in steps], query, midway, last)
+        partial_sums = multiply_by_group({}, [step for steps in by_group for step in steps], query, config.schedule.score_batch)
     else:
-        last()
         rounds = [zip_longest(*by_group[first : first + chains]) for first in range(0, len(by_group), chains)]
         partial_sums = multiply_by_warp({}, [step for turns in rounds for turn in turns for step in turn if step], query)
     terms = [scale_rows(partial_sums[chain], own) if own else partial_sums[chain] for chain, own in owed.items()]
     return [reduce(add, reversed(parts)) for parts in zip(*terms, strict=True)]
-
-
-def _multiply_by_group(
-    config: DecodeConfig, steps: list[Step], query: Operand, midway: Callable[[], None], last: Callable[[], None]
-) -> Sums:
-    if config.schedule.lag:
-        number = (len(steps) - 1) * config.schedule.lag // 100
-        steps[number] = steps[number]._replace(then=midway)
-    steps[-1] = steps[-1]._replace(then=lambda f=steps[-1].then: (f and f(), last()))
-    return multiply_by_group({}, steps, query, config.schedule.score_batch, config.schedule.score_split)
 
 
 def _groups(config: DecodeConfig) -> Iterator[Group]:

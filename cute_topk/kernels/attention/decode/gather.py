@@ -20,6 +20,7 @@ from .block import BARRIERS_READY, GATHERERS, NO_MORE_TILES, Task, Turn, barrier
 from .layout import TILE, WARPGROUP, DecodeConfig
 
 ALL_ROWS = 0xFFFF
+ROWS_AT_ONCE = 4  # whose addresses one lane collects before it copies them; 8 and 16 were slower
 IN_FLIGHT = 2  # tiles on their way to a block at once; more were up to 3% slower
 
 
@@ -113,9 +114,9 @@ def _copy_tile(config: DecodeConfig, stage: Turn, addresses: list[Int64], presen
     if const_expr(sizes != config.row.pieces):
         copy_or_zero(row + sum(sizes), addresses[-1], present, config.row.pieces[-1], when=in_half)
         expect_copies(landed)
-    if (mask == ALL_ROWS) & (config.schedule.unroll > 0):
+    if (mask == ALL_ROWS) & (len(sizes) > 1):
         _announce(config, stage, mask, 16 * sum(sizes))
-        for first in cutlass.range(0, 16, config.schedule.unroll or 1, unroll=1):
+        for first in cutlass.range(0, 16, ROWS_AT_ONCE, unroll=1):
             _copy_rows(config, row_at(config, stage, warp_in_group() * 16 + first), _share(config, addresses, half * 16 + first), landed)
     else:
         _clear_absent_rows(row, sum(sizes), mask)
@@ -125,12 +126,12 @@ def _copy_tile(config: DecodeConfig, stage: Turn, addresses: list[Int64], presen
 
 def _share(config: DecodeConfig, addresses: list[Int64], first_lane: Int32) -> list[list[Int64]]:
     count = len(config.row.bulk_pieces)
-    return [[from_lane(address, first_lane + row) for address in addresses[:count]] for row in range(config.schedule.unroll)]
+    return [[from_lane(address, first_lane + row) for address in addresses[:count]] for row in range(ROWS_AT_ONCE)]
 
 
 @cute.jit
 def _copy_rows(config: DecodeConfig, first: Int32, addresses: list[list[Int64]], landed: Int32) -> None:
-    """From one lane: a copy that each lane starts for itself becomes a loop that takes 60 cycles a lane."""
+    """From one lane. Copies that each lane starts for itself take 60 cycles apiece, too long for two short pieces a row."""
     if elected():
         for row in cutlass.range_constexpr(len(addresses)):
             _copy_row(config, first + row * config.row.stride, addresses[row], landed)

@@ -33,8 +33,7 @@ class Offsets(NamedTuple):
     masks: int  # [stage][warp]: which of 16 rows are present
     rescale: int  # [slot]: whether there are such factors
     landed: int  # the barriers: [stage] gatherers to everyone
-    dotted: int  # [slot] scorers to value warps: the dot products are done
-    weighed: int  # [slot] scorers to value warps: the weights are written
+    weighed: int  # [slot] scorers to value warps
     merged: int  # [2] from the cluster: statistics, and partial results
     query_landed: int
     stage_free: int  # [stage] value warps to gatherers
@@ -89,11 +88,6 @@ class DecodeConfig(AttentionConfig):
     def octets(self) -> int:
         """Groups of 8 heads: the N of one mma.sync."""
         return self.heads // 8
-
-    @property
-    def widens_early(self) -> bool:
-        """Whether the value warps widen a tile's values during its softmax, when the scorers leave the converter idle."""
-        return self.row.values[0].narrow and not self.schedule.value_batch and self.schedule.early_values == 2
 
     def needs_remainder(self, span: Span) -> bool:
         """Whether a float16 query meets these keys as two bfloat16 terms, the second holding the bits that the first lacks."""
@@ -154,7 +148,6 @@ class DecodeConfig(AttentionConfig):
             "masks": self.stages * 16,
             "rescale": SLOTS * 4,
             "landed": self.stages * 8,
-            "dotted": SLOTS * 8,
             "weighed": SLOTS * 8,
             "merged": 2 * 8,
             "query_landed": 8,

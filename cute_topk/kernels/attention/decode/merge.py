@@ -1,17 +1,17 @@
 """Joins the results of a cluster's blocks, and writes them. A cluster of one takes the same path and sends nothing.
 
-Each block has a weighted mean of its own rows. The scorers exchange each head's top and total, and work out every block's share of
-the whole. Meanwhile the value warps cut the means into parcels, in the output's type, and push each to the block that will write it.
+Each block has weighted sums of its own rows. The scorers exchange each head's top and total, and work out every block's share of
+the whole. Meanwhile the value warps cut the sums into parcels, in the output's type, and push each to the block that will write it.
 A block waits for all that is sent to it, so none ends while it is still being written to.
 """
 
 import math
 from functools import reduce
-from operator import add
-from typing import NamedTuple
+from operator import add, mul
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ...primitives.arithmetic import clamp, divide, divide_small, exp2, fmax, log2, pick, reciprocal, smaller, widen
 from ...primitives.cluster import await_barrier, await_cluster, cluster_rank, cluster_size, expect_bytes, in_block, send
@@ -24,7 +24,7 @@ from .layout import VALUE_WARPS, WARPGROUP, DecodeConfig
 
 
 class Column(NamedTuple):
-    """A thread's part of 16 channels of the block's mean."""
+    """A thread's part of 16 channels of the block's sums."""
 
     number: Int32
     pair: Int32  # the thread has channels 2 pair and 2 pair + 1
@@ -37,6 +37,20 @@ class Deal(NamedTuple):
 
     count: Int32
     inverse: Int32  # 2^16 / count, rounded up
+
+
+class Spot(NamedTuple):
+    """The words of one parcel that a thread adds up and writes: a pair of channels for as many heads as the block has octets."""
+
+    items: list[Int32]  # the first sender's
+    first_head: Int32
+    target: Int64  # the first head's
+    heads: Int32  # how many there are in the output, counting from the first
+
+
+def merges_means(config: DecodeConfig) -> Boolean:
+    """Whether a block first divides its sums by its totals: in f16 they could overflow, and a lone block then rounds only once."""
+    return (cluster_size() == 1) | (config.kind == "f16")
 
 
 def _statistics_at(config: DecodeConfig, rank: Int32, head: Int32) -> Int32:
@@ -66,11 +80,11 @@ def exchange_statistics(config: DecodeConfig, arguments: Arguments, task: Task) 
     tops, totals = [read(peer, 0, top, LOWEST) for peer in peers], [read(peer, 4, total, 0.0) for peer in peers]
     same_head = range(lanes.bit_length() - 1)
     highest = across_lanes(reduce(fmax, tops), fmax, same_head)
-    masses = [total * exp2(top - highest) for top, total in zip(tops, totals, strict=True)]
-    mass = across_lanes(reduce(add, masses), add, same_head)
+    decays = [exp2(top - highest) for top in tops]
+    mass = across_lanes(reduce(add, map(mul, totals, decays)), add, same_head)
     inverse = pick(mass == 0.0, 0.0, reciprocal(mass + exp2(sink - highest)))
-    for peer, part in zip(peers, masses, strict=True):
-        store(_statistics_at(config, peer, head), part * inverse, when=peer < size)
+    for peer, total, decay in zip(peers, totals, decays, strict=True):
+        store(_statistics_at(config, peer, head), pick(merges_means(config), total, 1.0) * decay * inverse, when=peer < size)
     arrive_named(SHARES_READY, 3 * WARPGROUP)
 
     writes_lse = (arguments.lse.address != 0) & (rank == 0) & (peers[0] == 0) & (head < task.heads)
@@ -94,14 +108,17 @@ def merge(config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, co
         _keep_items(config, columns, items)
     else:
         _send_items(config, deal, columns, items, barrier)
+
+    # A warp takes four neighbouring parcels at a time, so that it writes whole lines.
+    first = divide(thread() >> 5 & VALUE_WARPS - 1, _warps_per_parcel(config)) * 4
+    spot = _find_spot(config, arguments, task, deal, first, owned)
     sync_named(SHARES_READY, 3 * WARPGROUP)
     await_barrier(barrier, 0, "cluster")
-
-    # A warp takes four neighbouring parcels, so that it writes whole lines, and as many of their heads as the block has octets.
-    warp, sharing = thread() >> 5 & VALUE_WARPS - 1, 8 * config.parcel_octets // config.octets
-    for first in cutlass.range(divide(warp, sharing) * 4, owned, 4 * VALUE_WARPS // sharing, unroll=1):
-        parcel = first + (lane() >> 3)
-        _write_parcel(config, arguments, task, deal, smaller(parcel, owned - 1), (warp & sharing - 1) * config.octets, parcel < owned)
+    while first < owned:
+        _write_spot(config, arguments, spot)
+        first += 4 * VALUE_WARPS // _warps_per_parcel(config)
+        if first < owned:
+            spot = _find_spot(config, arguments, task, deal, first, owned)
 
 
 def _item_at(config: DecodeConfig, parcel: Int32, quad: Int32, pair: Int32) -> Int32:
@@ -135,36 +152,44 @@ def _send_items(config: DecodeConfig, deal: Deal, columns: list[Column], items: 
             send(in_block(target, owner), in_block(barrier, owner), *item, when=column.wanted)
 
 
-@cute.jit
-def _write_parcel(
-    config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, parcel: Int32, first_word: Int32, wanted: Boolean
-) -> None:
-    """`parcel` counts from the block's first. Blocks are added in order, so the result does not depend on timing."""
-    number, columns = cluster_rank() * deal.count + parcel, config.value_dim // 16
-    heads = _heads_of_words(config, divide(number, columns), first_word)
-    sums = [Float32(0.0)] * (2 * config.octets)
-    for sender in cutlass.range(cluster_size(), unroll=max(1, 4 // config.octets)):
-        sums = _add_sender(config, sender, parcel, first_word, heads, sums)
-    for word in cutlass.range_constexpr(config.octets):
-        target = head_address(arguments.out, task, heads[word]) + widen((number & columns - 1) * 32 + (lane() & 7) * 4)
-        store(target, pack(config.kind, sums[2 * word], sums[2 * word + 1]), when=wanted & (heads[word] < task.heads))
+def _warps_per_parcel(config: DecodeConfig) -> int:
+    return 8 * config.parcel_octets // config.octets
 
 
-def _heads_of_words(config: DecodeConfig, layer: Int32, first: Int32) -> list[Int32]:
+def _head_of_word(config: DecodeConfig, word: Any) -> Any:
     """A parcel has a word for each head and pair of channels, in the order [quad][octet][2]."""
-    words = 2 * config.parcel_octets
-    head = layer * (4 * words) + divide(first, words) * 2 + (first >> 1 & config.parcel_octets - 1) * 8 + (first & 1)
-    return [head + word // words * 2 + word % words // 2 * 8 + word % 2 for word in range(config.octets)]
+    return (word >> config.parcel_octets) * 2 + (word >> 1 & config.parcel_octets - 1) * 8 + (word & 1)
 
 
-def _add_sender(
-    config: DecodeConfig, sender: Int32, parcel: Int32, first_word: Int32, heads: list[Int32], sums: list[Float32]
-) -> list[Float32]:
-    per_item, words, shares = 2 * config.parcel_octets, [], []
-    for skip in range(0, config.octets, per_item):
-        item = _item_at(config, parcel * cluster_size(), divide(first_word + skip, per_item), lane() & 7) + sender * config.parcel_bytes
-        words += load_words(item + (first_word & per_item - 1) * 4, min(config.octets, per_item))
-    for head in heads[::2]:
-        shares += load_words(_statistics_at(config, sender, head), 4 if config.octets > 1 else 1, Float32)[::2]
+def _find_spot(config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, first: Int32, owned: Int32) -> Spot:
+    """`first` counts from the block's first parcel."""
+    per_item, columns, pair = 2 * config.parcel_octets, config.value_dim // 16, lane() & 7
+    parcel, word = first + (lane() >> 3), (thread() >> 5 & _warps_per_parcel(config) - 1) * config.octets
+    heads, parcel = pick(parcel < owned, task.heads, 0), pick(parcel < owned, parcel, first)
+    number = cluster_rank() * deal.count + parcel
+    head = divide(number, columns) * (8 * config.parcel_octets) + _head_of_word(config, word)
+    quads = [divide(word + skip, per_item) for skip in range(0, config.octets, per_item)]
+    items = [_item_at(config, parcel * cluster_size(), quad, pair) + (word & per_item - 1) * 4 for quad in quads]
+    target = head_address(arguments.out, task, head) + widen((number & columns - 1) * 32 + pair * 4)
+    return Spot(pin(items), *pin([head, target, heads - head]))
+
+
+@cute.jit
+def _write_spot(config: DecodeConfig, arguments: Arguments, spot: Spot) -> None:
+    """Blocks are added in order, so the result does not depend on timing."""
+    sums = [Float32(0.0)] * (2 * config.octets)
+    for sender in cutlass.range(cluster_size(), unroll=max(2, 8 // config.octets)):
+        sums = _add_sender(config, spot, sender, sums)
+    for word in cutlass.range_constexpr(config.octets):
+        head = _head_of_word(config, word)
+        store(spot.target + head * arguments.out.head_stride, pack(config.kind, sums[2 * word], sums[2 * word + 1]), when=head < spot.heads)
+
+
+def _add_sender(config: DecodeConfig, spot: Spot, sender: Int32, sums: list[Float32]) -> list[Float32]:
+    words = [word for item in spot.items for word in load_words(item + sender * config.parcel_bytes, config.octets // len(spot.items))]
+    shares = []
+    for word in range(0, config.octets, 2):
+        address = _statistics_at(config, sender, spot.first_head) + _head_of_word(config, word) * 8
+        shares += load_words(address, 4 if config.octets > 1 else 1, Float32)[::2]
     terms = [value * share for word, share in zip(words, shares, strict=True) for value in unpack(config.kind, word)]
     return [before + term for before, term in zip(sums, terms, strict=True)]

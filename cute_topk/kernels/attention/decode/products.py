@@ -5,8 +5,8 @@ a thread holds rows lane / 4 and lane / 4 + 8 of its warp's 16, and heads 2 (lan
 4 octet + 2 half + i is that of row `half` and head i.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice, zip_longest
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
@@ -47,7 +47,6 @@ class Step(NamedTuple):
     fetch: Callable[[], Any]
     convert: Callable[[Any], Iterable[Term]]
     rescale: Sequence[Float32] | None = None  # first multiply the accumulator's two rows by these
-    then: Callable[[], None] | None = None  # called once its wgmma products have been started
 
 
 class Operand(NamedTuple):
@@ -85,37 +84,25 @@ def multiply_by_warp(sums: Sums, steps: Sequence[Step], b: Fragments) -> Sums:
     return sums
 
 
-def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int, split: int = 0) -> Sums:
+def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int) -> Sums:
     """With `wgmma`: while one batch of steps is in the tensor cores, the next is converted and the one after is loaded."""
     sums, descriptor = dict(sums), describe_matrix(b.address, b.pitch, 128)
     batches = _cut(steps, lambda taken, step: len(taken) == batch or bool(step.rescale))
-
-    def load(number: int) -> Iterator[tuple[int, Term]]:
-        fetched = [(step, step.fetch()) for step in batches[number]] if number < len(batches) else []
-        return ((step.chain, term._replace(a=pin(term.a))) for step, words in fetched for term in step.convert(words))
-
-    terms, busy = list(load(0)), set[int]()
-    for number, now in enumerate(batches):
-        coming, converted = load(number + 1), []
+    fetched, busy = [step.fetch() for step in batches[0]], set[int]()
+    for now, later in zip(batches, [*batches[1:], []], strict=True):
+        terms = [(step.chain, term) for step, words in zip(now, fetched, strict=True) for term in step.convert(words)]
+        terms = [(chain, term._replace(a=pin(term.a))) for chain, term in terms]
+        fetched = [step.fetch() for step in later]
         if (first := now[0]).rescale:
             if first.chain in busy:
                 await_products()
             sums[first.chain] = pin(scale_rows(pin(sums[first.chain]), first.rescale))
         begin_products()
-        head = min(split or len(terms), len(terms))
-        for count, (chain, (kind, a, k)) in enumerate(terms, 1):
+        for chain, (kind, a, k) in terms:
             sums[chain] = multiply_in_group(kind, sums.get(chain, b.heads), a, descriptor + k * b.pitch // 8)
-            if count in (head, len(terms)):
-                commit_products()
-            if count == head and 0 < number < len(batches) - 1:
-                await_products(1)  # frees the registers of the batch before
-            if count >= head:
-                converted += islice(coming, -(-len(terms) // (len(terms) - head + 1)))
-        for step in now:
-            if step.then:
-                step.then()
-        terms, busy = [*converted, *coming], {step.chain for step in now}
-    await_products()
+        commit_products()
+        await_products(1 if later else 0)
+        busy = {step.chain for step in now}
     return {chain: pin(values) for chain, values in sums.items()}
 
 

@@ -8,7 +8,7 @@ fits f16. The totals divide the power out again.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from operator import add
 from typing import Any
 
@@ -18,7 +18,7 @@ from cutlass import Boolean, Float32, Int32, const_expr, cute
 from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, tanh
 from ...primitives.cluster import arrive, arrive_in_cluster, await_barrier, has_ended
 from ...primitives.memory import load_if, load_words, store, store_narrow
-from ...primitives.mma import pack, pin, store_matrices
+from ...primitives.mma import pack, pin, publish_to_async_units, store_matrices
 from ...primitives.threads import any_at_named, from_partner, lane, sync_named, sync_warp, thread
 from ..arguments import Arguments
 from .block import (
@@ -41,7 +41,7 @@ from .block import (
 )
 from .dots import RowScales, dot_products, load_row_scales
 from .layout import WARPGROUP, DecodeConfig
-from .merge import exchange_statistics
+from .merge import exchange_statistics, merges_means
 from .products import Fragments, Operand, load_fragments
 
 HEADROOM = 6.0  # a new maximum gets the weight 2^6, which leaves f16 20 octaves of normal numbers below it
@@ -80,23 +80,12 @@ def _score_tile(
 ) -> None:
     """`held` says that the tile before has yet to be handed over."""
     stage, slot = stage_of(config, tile), slot_of(tile)
-    if config.widens_early:
-        _claim_slot(config, slot)
     scales = [load_row_scales(config, stage, half) for half in (0, 1) if config.row.scale_group]
     ratios = _own_ratios(scales)
-    tables: list[list[Float32]] = []
-
-    def look_up() -> None:
-        if not config.widens_early:
-            _claim_slot(config, slot)
-        tables.extend(own_heads(config, shared(table)) for table in (config.offsets.units, config.offsets.tops))
-
-    dots = dot_products(config, stage, query, scales, midway=partial(_hand_over, config, tile - 1, held), last=look_up)
-    units, tops = tables
-    if config.widens_early:
-        dots = pin(dots)
-        sync_warp()
-        arrive(barrier_at(config.offsets.dotted, slot), when=lane() == 0)
+    dots = dot_products(config, stage, query, scales)
+    _hand_over(config, tile - 1, held)
+    _claim_slot(config, slot)
+    units, tops = (own_heads(config, shared(table)) for table in (config.offsets.units, config.offsets.tops))
     dots, units = _cap(dots, units, softcap)
     present = [mask >> (lane() >> 2) & 1 << 8 * half != 0 for half in (0, 1)]
     biases = [pick(present[half], scales[half].exponent if scales else 0.0, float("-inf")) for half in (0, 1)]
@@ -106,6 +95,8 @@ def _score_tile(
     _write_weights(config, slot, [exp2(exponent) for exponent in exponents], scales, totals)
     _write_ratios(config, slot, ratios)
     store(shared(config.offsets.rescale + slot.buffer * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
+    if config.schedule.value_batch:
+        publish_to_async_units()
     sync_warp()
 
 
@@ -133,7 +124,7 @@ def _claim_slot(config: DecodeConfig, slot: Turn) -> None:
 def _holds_back(config: DecodeConfig, tile: Int32) -> Boolean:
     """Handed over at once, the values would compete with the next dot products and leave the tensor cores idle during their softmax."""
     following = stage_of(config, tile + 1)
-    return has_ended(barrier_at(config.offsets.landed, following), following.parity) if config.schedule.lag else Boolean(False)
+    return has_ended(barrier_at(config.offsets.landed, following), following.parity) if config.schedule.lags else Boolean(False)
 
 
 def _hand_over(config: DecodeConfig, tile: Int32, when: Boolean) -> None:
@@ -232,11 +223,17 @@ def _write_ratios(config: DecodeConfig, slot: Turn, ratios: list[Int32]) -> None
             store_narrow(target + half * 4, pair >> 16 * half, 16, when=group < config.row.scale_count)
 
 
+@cute.jit
 def _finish(config: DecodeConfig, tile: Int32, totals: Any) -> None:
-    """In the turn after the last tile, the factors are the inverse totals. Each warp's totals stay in `by_warp` for the merge."""
-    _claim_slot(config, slot_of(tile))
-    head, total = _reduce_rows(config, [totals[number] for number in range(2 * config.octets)], add)
-    inverse = pick(total == 0.0, 0.0, reciprocal(total))
-    store(factors_at(config, slot_of(tile)) + head * 4, inverse, when=thread() < WARPGROUP + config.heads)
-    sync_warp()
-    _hand_over(config, tile, Boolean(True))
+    """Leaves each warp's totals in `by_warp` for the merge. If wanted, their inverses are the factors of one more turn."""
+    head, total = _reduce_rows(config, _as_list(totals), add)
+    if merges_means(config):
+        _claim_slot(config, slot_of(tile))
+        inverse = pick(total == 0.0, 0.0, reciprocal(total))
+        store(factors_at(config, slot_of(tile)) + head * 4, inverse, when=thread() < WARPGROUP + config.heads)
+        sync_warp()
+        _hand_over(config, tile, Boolean(True))
+
+
+def _as_list(registers: Any) -> list[Float32]:
+    return [registers[number] for number in range(cute.size(registers))]

@@ -1,6 +1,6 @@
 """Every measured choice of the decode kernel, in one table per GPU generation. Imports no compiler."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -11,11 +11,7 @@ class Schedule:
     score_batch: int  # loads of keys whose wgmma products are started together; 0: mma.sync, with the query in registers
     value_batch: int  # the same for values
     chains: int  # accumulators that the groups of a key's channels take turns on
-    lag: int = 0  # if the next tile is there, the value warps are held back until this percentage of its dot products is done
-    early_values: int = 1
-    score_split: int = 0
-    value_split: int = 0
-    unroll: int = 4
+    lags: bool = False  # if the next tile is there, the value warps are held back until its dot products are done
 
 
 @dataclass(frozen=True)
@@ -24,27 +20,29 @@ class Costs:
 
     start: float  # from the launch until the first tile has landed, and writing the result
     tile: float
-    merge: float  # more if the cluster has several blocks
+    merge: float  # more for each doubling of the cluster
 
 
 @dataclass(frozen=True)
 class Generation:
     blocks: dict[int, tuple[Schedule, Costs]]  # by heads per block
     sm_bytes_per_us: float  # what one SM can gather
+    group_bytes_per_us: float  # what the SMs of one GPC can, together
     memory_bytes_per_us: float
 
 
 HOPPER = Generation(
     blocks={
-        8: (Schedule((56, 200, 128), score_batch=0, value_batch=0, chains=5), Costs(3.5, 0.95, 0.5)),
-        16: (Schedule((32, 224, 128), score_batch=0, value_batch=0, chains=3), Costs(3.7, 1.15, 1.0)),
-        32: (Schedule((56, 200, 128), score_batch=4, value_batch=2, chains=2, lag=100), Costs(4.5, 1.5, 1.6)),
-        64: (Schedule((32, 128, 176), score_batch=2, value_batch=1, chains=1, lag=100), Costs(6.0, 2.1, 3.0)),
+        8: (Schedule((56, 200, 128), score_batch=0, value_batch=0, chains=5), Costs(3.7, 0.9, 0.05)),
+        16: (Schedule((32, 224, 128), score_batch=0, value_batch=0, chains=3), Costs(4.0, 1.2, 0.15)),
+        32: (Schedule((56, 200, 128), score_batch=4, value_batch=2, chains=2, lags=True), Costs(5.0, 1.55, 0.3)),
+        64: (Schedule((24, 120, 184), score_batch=2, value_batch=1, chains=1, lags=True), Costs(7.0, 2.1, 0.4)),
     },
     sm_bytes_per_us=50e3,
-    memory_bytes_per_us=2.9e6,
+    group_bytes_per_us=650e3,
+    memory_bytes_per_us=3.7e6,
 )
 # Not measured: Hopper's blocks that need no wgmma, with the memory rate of a B200.
-BLACKWELL = Generation({heads: HOPPER.blocks[heads] for heads in (8, 16)}, HOPPER.sm_bytes_per_us, memory_bytes_per_us=7e6)
+BLACKWELL = replace(HOPPER, blocks={heads: HOPPER.blocks[heads] for heads in (8, 16)}, memory_bytes_per_us=7e6)
 
 GENERATIONS = {"sm_90a": HOPPER, "sm_100a": BLACKWELL, "sm_103a": BLACKWELL}

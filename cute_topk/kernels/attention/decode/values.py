@@ -11,8 +11,8 @@ from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from ...primitives.arithmetic import divide, pick
 from ...primitives.cluster import arrive, await_barrier
-from ...primitives.memory import load, load_words, store
-from ...primitives.mma import load_matrices, multiply_pairs, permute_bytes, publish_to_async_units
+from ...primitives.memory import load, load_words
+from ...primitives.mma import load_matrices, multiply_pairs, permute_bytes
 from ...primitives.threads import from_partner, lane, sync_warp, thread
 from ..arguments import Arguments
 from .block import (
@@ -32,7 +32,7 @@ from .block import (
 )
 from .formats.row import Span
 from .layout import TILE, VALUE_WARPS, DecodeConfig
-from .merge import Column, deal_parcels, merge
+from .merge import Column, deal_parcels, merge, merges_means
 from .products import WIDEN, Operand, Step, Term, load_fragments, multiply_by_group, multiply_by_warp, scale_rows
 from .query import load_channel_scale
 
@@ -51,8 +51,10 @@ def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
         tiles = _sum_tiles(config, warp, last, sums)
     else:
         tiles = _sum_tiles(config, warp, usual, sums)
-    await_barrier(barrier_at(config.offsets.weighed, slot_of(tiles)), slot_of(tiles).parity)
-    _rescale(config, slot_of(tiles), sums)  # by the inverse totals, which makes the sums the block's own weighted mean
+    if merges_means(config):
+        last_slot = slot_of(tiles)
+        await_barrier(barrier_at(config.offsets.weighed, last_slot), last_slot.parity)
+        _rescale(config, last_slot, sums)
     merge(config, arguments, task, deal, _finished_columns(config, arguments, task, warp, is_last, sums))
 
 
@@ -115,9 +117,9 @@ def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span,
         """For a column's group of channels: the thread's pair of rows in each eight of these 32."""
         return load_words(ratios_at(config, slot, divide(columns[number] * 16, row.scale_group), lane() & 3) + first_row // 2, 4)
 
-    def fetch_narrow(number: int, first_row: int) -> tuple[list[Int32], list[Int32]]:
+    def fetch_narrow(number: int, first_row: int) -> list[Int32]:
         words = load_matrices(row_at(config, stage, first_row + lane()) + spans[number].offset(columns[number] * 16), transposed=True)
-        return words, ratios(number - number % (row.scale_group // 64), first_row) if batch and row.scale_group else []
+        return words + ratios(number - number % (row.scale_group // 64), first_row) if batch and row.scale_group else words
 
     def fetch_wide(number: int, first_row: int) -> list[Int32]:
         start = row_at(config, stage, first_row + (lane() >> 4) * 8 + (lane() & 7))
@@ -132,16 +134,12 @@ def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span,
             elif first_row % 32 == 0:
                 steps.append(Step(number, partial(fetch_narrow, number, first_row), partial(_widen_values, span, k)))
 
-    if not batch and config.schedule.early_values:
-        steps = [step._replace(fetch=partial(lambda words: words, step.fetch())) for step in steps]
-    if config.widens_early:
-        await_barrier(barrier_at(config.offsets.dotted, slot), slot.parity)
-        steps = [_converted(step, never=warp > tile + VALUE_WARPS) for step in steps]
+    if not batch:  # there are registers enough to load all the values while the weights are being worked out
+        steps = [step._replace(fetch=step.fetch().copy) for step in steps]
     _await_weights(config, slot, sums)
     before = {number: [sums[number * size + i] for i in range(size)] for number in range(len(spans))}
     if batch:
-        publish_to_async_units()
-        after = multiply_by_group(before, steps, weights, batch, config.schedule.value_split)
+        after = multiply_by_group(before, steps, weights, batch)
     else:
         b = load_fragments(weights._replace(address=weights.address + row.values.index(spans[0]) * config.weight_bytes), TILE)
         if row.scale_group and spans[0].narrow:
@@ -153,17 +151,9 @@ def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span,
             sums[number * size + i] = value
 
 
-def _converted(step: Step, never: Boolean) -> Step:
-    """The same step, with its loading and converting done now. A store that never happens keeps ptxas from putting them off."""
-    terms = list(step.convert(step.fetch()))
-    for term in terms:
-        store(shared(0), *term.a, when=never)
-    return step._replace(fetch=lambda: terms, convert=list)
-
-
-def _widen_values(span: Span, k: int, fetched: tuple[list[Int32], list[Int32]]) -> Iterator[Term]:
+def _widen_values(span: Span, k: int, fetched: list[Int32]) -> Iterator[Term]:
     """A word holds two channels of two rows. So rows g and g + 8 of the product are the column's channels 2 g and 2 g + 1."""
-    words, ratios = fetched
+    words, ratios = fetched[:4], fetched[4:]
     by_channel = [WIDEN[span.element](permute_bytes(word, 0, 0x3120)) for word in words]
     if ratios:
         by_channel = [[multiply_pairs("f16", pair, ratio) for pair in pairs] for pairs, ratio in zip(by_channel, ratios, strict=True)]
