@@ -11,8 +11,9 @@ from .arguments import Shape
 from .decode import config as decode
 from .general import config as general
 from .plans import Work
+from .wide import config as wide
 
-FAMILIES = (decode, general)
+FAMILIES = (decode, wide, general)
 WINDOW_POSITIONS = 512  # a window's length is known only on the device; models use 128 to 4096
 INVARIANT_TOKENS, INVARIANT_POSITIONS = 32, 2048  # every batch-invariant call is planned as this typical decode step
 
@@ -45,4 +46,4 @@ def choose(shape: Shape, device: Device, tokens: int, positions: tuple[int | Non
         work = Work(INVARIANT_TOKENS, (INVARIANT_POSITIONS // len(lengths),) * len(lengths), aligned)
     best = min((plan for family in FAMILIES for plan in family.plans(shape, device, work)), key=lambda plan: plan.microseconds)
     grid_x, grid_y = best.config.grid(shape, tokens, best.cluster)
-    return Choice(best.config, grid_x, grid_y, best.cluster)
+    return Choice(best.config, min(grid_x, best.most_blocks or grid_x), grid_y, best.cluster)

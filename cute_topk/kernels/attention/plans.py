@@ -32,3 +32,4 @@ class Plan(NamedTuple):
     microseconds: float  # an estimate, good only for comparing plans
     config: AttentionConfig
     cluster: int = 1
+    most_blocks: int | None = None  # along x, for a kernel whose blocks take up the rest of its grid in turn

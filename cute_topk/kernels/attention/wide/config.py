@@ -1,0 +1,107 @@
+"""The wide kernel's configuration, shared-memory layout and costs. Imports no compiler."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ...contract import Device, Limits
+from ..arguments import Shape, Storage
+from ..plans import AttentionConfig, Plan, Work
+
+HEADS = 64  # the M of wgmma
+TILE = 32  # rows: with the query in registers, the scorers have room for no more scores
+SLOTS = 5  # as many as fit; with 4 a prefill takes 3% longer
+STEP = 16  # the K of wgmma
+DIMS, VALUE_DIM = (512, 576), 512
+CHUNK = 64  # channels: the 128 bytes over which wgmma's operands are swizzled
+CHUNK_BYTES = TILE * CHUNK * 2
+QUERY_STEP_BYTES = HEADS * STEP * 2
+NOTE_BYTES = HEADS * 4 + 32  # beside each slot: a float for each head, three barriers and a word
+MOST_PARTS = 4  # blocks that can share one token's tiles; a merge holds all their parts of four heads in registers
+FEWEST_HEADS = 32  # with fewer, most of each product would be padding
+
+# An H100's microseconds, and its rate of reading scattered rows.
+LAUNCH, PER_ITEM, PER_TILE, MERGE = 3.5, 1.0, 0.72, 3.0
+BYTES_PER_MICROSECOND = 2.5e6
+
+
+@dataclass(frozen=True)
+class WideConfig(AttentionConfig):
+    program: ClassVar[str] = "cute_topk.kernels.attention.wide.kernel:attend_wide"
+
+    dtype: str
+    dim: int
+    sources: int
+    split: bool  # a cluster shares one item's tiles; otherwise each block works through many items
+
+    @property
+    def threads(self) -> int:
+        return 512
+
+    @property
+    def chunks(self) -> int:
+        return self.dim // CHUNK
+
+    @property
+    def steps(self) -> int:
+        return self.dim // STEP
+
+    @property
+    def held_steps(self) -> int:
+        """How much of the query the scorers keep in registers: the most that does not spill."""
+        return 29 if self.split else 31
+
+    @property
+    def slot_bytes(self) -> int:
+        """A tile's rows, and one more chunk for its weights."""
+        return (self.chunks + 1) * CHUNK_BYTES
+
+    @property
+    def query_at(self) -> int:
+        """The query's channels that do not fit in registers follow the ring."""
+        return SLOTS * self.slot_bytes
+
+    @property
+    def notes_at(self) -> int:
+        return self.query_at + (self.steps - self.held_steps) * QUERY_STEP_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.notes_at + SLOTS * NOTE_BYTES
+
+    @property
+    def clustered(self) -> bool:
+        return self.split
+
+    @property
+    def early_launch(self) -> bool:
+        return True
+
+    def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
+        return tokens * math.ceil(shape.heads / HEADS) * cluster, 1
+
+
+def variants(shape: Shape, limits: Limits) -> tuple[WideConfig, ...]:
+    latent = all(source == Storage("plain", shape.dtype, separate_values=False, kv_heads=1) for source in shape.sources)
+    if not (limits.wgmma and latent and shape.heads >= FEWEST_HEADS and shape.dim in DIMS and shape.value_dim == VALUE_DIM):
+        return ()
+    return tuple(WideConfig(shape.dtype, shape.dim, len(shape.sources), split) for split in (False, True))
+
+
+def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
+    """One block for each SM, or clusters if they all run at once."""
+    items = work.tokens * math.ceil(shape.heads / HEADS)
+    reading = work.tokens * sum(work.positions) * shape.dim * 2 / BYTES_PER_MICROSECOND
+
+    def microseconds(parts: int, rounds: int) -> float:
+        tiles = sum(math.ceil(positions / (TILE * parts)) for positions in work.positions)
+        return LAUNCH + max(reading, rounds * (PER_ITEM + tiles * PER_TILE)) + MERGE * (parts > 1)
+
+    for config in variants(shape, device.limits):
+        if config.split:
+            sizes = [parts for parts, at_once in device.waves if 1 < parts <= MOST_PARTS and items <= at_once]
+            yield from (Plan(microseconds(parts, 1), config, parts) for parts in sizes)
+        else:
+            rounds = math.ceil(items / device.sm_count)
+            yield Plan(microseconds(1, rounds), config, most_blocks=device.sm_count)

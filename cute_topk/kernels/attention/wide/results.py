@@ -1,0 +1,89 @@
+"""From an accumulator warp's 16 heads x 256 channels to the output, by way of an opening slot, so that stores are whole rows."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+from cutlass import Float32, Int32, cute
+
+from ...primitives.arithmetic import exp2, fmax, smaller, widen
+from ...primitives.cluster import arrive_in_cluster, await_cluster, in_block, load_from_block
+from ...primitives.memory import load_words, store
+from ...primitives.mma import KINDS, pack, store_matrices, unpack
+from ...primitives.threads import from_lane, lane, sync_warp
+from ..arguments import Arguments
+from ..softmax import LOWEST, load_sink, normaliser, store_lse
+from .config import MOST_PARTS, VALUE_DIM, WideConfig
+from .ring import FACTORS, Item, Slot, head_address, note_of, opening_at, share_of_tiles
+
+CHANNELS = VALUE_DIM // 2
+PITCH = CHANNELS * 2 + 16  # an odd multiple of 16 bytes keeps stmatrix free of bank conflicts
+HEADS_AT_ONCE = 4  # in a merge: enough loads under way to hide their latency, in 64 registers
+
+
+def stage_sums(config: WideConfig, sums: list[Float32], opening: Slot, warp: Int32, half: Int32) -> Int32:
+    """Gives the address of the lane's eight channels of the warp's first head."""
+    rows = opening_at(config, opening, half) + warp * (16 * PITCH)
+    for first in range(0, len(sums), 8):
+        pairs = [pack(KINDS[config.dtype], *sums[i : i + 2]) for i in range(first, first + 8, 2)]
+        store_matrices(rows + (lane() & 15) * PITCH + (lane() >> 4) * 16 + first * 4, *pairs)
+    sync_warp()
+    return rows + lane() * 16
+
+
+def _store_head(arguments: Arguments, item: Item, head: Int32, half: Int32, pairs: list[Int32], when: Any = True) -> None:
+    address = head_address(arguments.out, item.token, head) + widen(half * (CHANNELS * 2) + lane() * 16)
+    store(address, *pairs, when=(head < arguments.heads) & when)
+
+
+def write_out(arguments: Arguments, item: Item, staged: Int32, warp: Int32, half: Int32) -> None:
+    heads = [load_words(staged + row * PITCH, 4) for row in range(16)]
+    for row, pairs in enumerate(heads):
+        _store_head(arguments, item, item.first_head + 16 * warp + row, half, pairs)
+
+
+@cute.jit
+def merge_parts(config: WideConfig, arguments: Arguments, item: Item, staged: Int32, lse_slot: Slot, warp: Int32, half: Int32) -> None:
+    """The blocks of the cluster take the warp's heads in turn, and read each other's parts of them."""
+    parts, part = share_of_tiles(config)
+    head = item.first_head + 16 * warp + (lane() & 15)
+    sink = load_sink(arguments, head, head < arguments.heads)
+    arrive_in_cluster("release")
+    await_cluster()
+    weights = _weigh_parts(config, arguments, item, note_of(config, lse_slot) + FACTORS + warp * 64, head, sink, half)
+    for row in range(part, 16, parts * HEADS_AT_ONCE):
+        _merge_heads(config, arguments, item, staged, weights, [row + i * parts for i in range(HEADS_AT_ONCE)], warp, half)
+    arrive_in_cluster()
+    await_cluster()  # a block's shared memory ends with it
+
+
+def _weigh_parts(
+    config: WideConfig, arguments: Arguments, item: Item, lses: Int32, head: Int32, sink: Float32, half: Int32
+) -> list[Float32]:
+    """Lane l gets each part's weight in the warp's head l % 16."""
+    parts, part = share_of_tiles(config)
+    own = lses + (lane() & 7) * 8 + (lane() >> 3 & 1) * 4
+    logs = [load_from_block(i < parts, in_block(own, smaller(i, parts - 1)), [Float32(-math.inf)])[0] for i in range(MOST_PARTS)]
+    top = functools.reduce(fmax, logs, Float32(LOWEST))
+    weights = [exp2(log - top) for log in logs]
+    total = functools.reduce(operator.add, weights)
+    store_lse(arguments, item.token, head, top, total, (head < arguments.heads) & (part == 0) & (half == 0) & (lane() < 16))
+    return [weight * normaliser(top, total, sink) for weight in weights]
+
+
+def _merge_heads(
+    config: WideConfig, arguments: Arguments, item: Item, staged: Int32, weights: list[Float32], rows: list[Int32], warp: Int32, half: Int32
+) -> None:
+    kind, (parts, _) = KINDS[config.dtype], share_of_tiles(config)
+    blocks = [in_block(staged, smaller(i, parts - 1)) for i in range(MOST_PARTS)]
+    loads = [
+        [load_from_block((i < parts) & (row < 16), block + row * PITCH, [Int32(0)] * 4) for i, block in enumerate(blocks)] for row in rows
+    ]
+    for row, loaded in zip(rows, loads, strict=True):
+        merged = [Float32(0)] * 8
+        for pairs, weight in zip(loaded, [from_lane(weight, row & 15) for weight in weights], strict=True):
+            values = [value for pair in pairs for value in unpack(kind, pair)]
+            merged = [old + value * weight for old, value in zip(merged, values, strict=True)]
+        pairs = [pack(kind, *merged[i : i + 2]) for i in range(0, 8, 2)]
+        _store_head(arguments, item, item.first_head + 16 * warp + row, half, pairs, row < 16)
