@@ -1,7 +1,7 @@
 """The general kernel's configuration. Imports no compiler.
 
 A block serves one token and up to 16 heads. Its warps form teams: a team takes every so-many-th tile of the token's entries,
-and each of its warps takes every so-many-th step of 32 channels.
+and each of its warps takes every so-many-th step of 32 channels. Where the GPU has clusters, the teams of several blocks can share a token.
 """
 
 import math
@@ -19,7 +19,9 @@ STEP = 32  # channels: each of a row's four lanes loads eight
 MOST_KEY_STEPS, MOST_VALUE_STEPS = 5, 4  # per warp; more would spill
 SCORE_BYTES = HEADS * TILE * 4  # one warp's partial scores
 STEP_BYTES = HEADS * STEP * 4  # one step of a warp's results
-LAST_RESORT_MICROSECONDS = 1e12  # any tuned kernel that offers to serve a call is faster
+LARGEST_CLUSTER = 8  # the largest that every GPU with clusters allows
+PER_WAVE, PER_TILE, MERGE = 4.0, 1.0, 2.0  # rough microseconds: a team's tile costs one trip to memory
+LAST_RESORT = 1e9  # added to them, since any tuned kernel that offers to serve a call is faster
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class GeneralConfig(AttentionConfig):
     team_warps: int
     key_steps: int  # per warp
     value_steps: int
-    early: bool
+    has_clusters: bool  # and with them early launches
 
     @property
     def teams(self) -> int:
@@ -55,13 +57,17 @@ class GeneralConfig(AttentionConfig):
         return self.statistics_at + WARPS * HEADS * 8
 
     @property
+    def clustered(self) -> bool:
+        return self.has_clusters
+
+    @property
     def early_launch(self) -> bool:
-        return self.early
+        return self.has_clusters
 
     def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
         """Along y lie the groups of heads that share their KV head in every source. Blocks that read the same rows are neighbours."""
         groups = math.lcm(*(source.kv_heads for source in shape.sources))
-        return tokens * math.ceil(shape.heads // groups / HEADS), groups
+        return tokens * math.ceil(shape.heads // groups / HEADS) * cluster, groups
 
 
 def variants(shape: Shape, limits: Limits) -> tuple[GeneralConfig]:
@@ -73,4 +79,9 @@ def variants(shape: Shape, limits: Limits) -> tuple[GeneralConfig]:
 
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
-    yield Plan(LAST_RESORT_MICROSECONDS, *variants(shape, device.limits))
+    [config] = variants(shape, device.limits)
+    clusters = math.prod(config.grid(shape, work.tokens, 1))
+    for size, at_once in device.waves:
+        if size == 1 or (size <= LARGEST_CLUSTER and clusters <= at_once):
+            tiles = sum(math.ceil(positions / (TILE * config.teams * size)) for positions in work.positions)
+            yield Plan(LAST_RESORT + math.ceil(clusters / at_once) * (PER_WAVE + tiles * PER_TILE) + MERGE * (size > 1), config, size)

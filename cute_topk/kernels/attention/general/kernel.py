@@ -1,8 +1,8 @@
 """Attention on mma.sync for any shape and format, with heads on M.
 
 Cache rows go from global memory straight into the tensor cores' fragments: a lane loads eight neighbouring channels of a row, and
-the query is loaded in the same order. Each team of warps runs its own softmax over its share of the tiles, and the block merges
-the teams at the end. Nothing depends on other tokens, so results are batch-invariant.
+the query is loaded in the same order. Each team of warps runs its own softmax over its share of the tiles, and the teams are
+merged at the end.
 """
 
 import functools
@@ -16,7 +16,7 @@ from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, widen
 from ...primitives.memory import load_words, load_words_if, store
 from ...primitives.mma import multiply_in_warp, pack, transpose_matrix, unpack
 from ...primitives.threads import admit_next_kernel, await_previous_kernel, ballot, from_lane, lane, sync_named
-from ..arguments import Arguments, Source
+from ..arguments import Arguments, Rows, Source
 from ..positions import Entries, Place, count_tiles, find_entries, is_present, load_index, load_place
 from ..softmax import LOWEST, Logits, across_quad, cap, describe_logits
 from .config import SCORE_BYTES, TILE, GeneralConfig
@@ -77,30 +77,30 @@ def attend_general(config: GeneralConfig, arguments: Arguments) -> None:
 @cute.jit
 def attend_source(reader: Reader, running: Running) -> Running:
     """Fold the team's tiles of one source into the running softmax."""
-    teams, first = reader.config.teams, reader.seat.team
+    teams, first = count_teams(reader), reader.seat.turn
     query, logits = load_query(reader), describe_logits(reader.arguments)
     ahead = start_loads(reader, first)
-    turn = Int32(0)
+    side = Int32(0)
     for tile in range(first, count_tiles(reader.entries, TILE), teams):
-        running, ahead = attend_tile(reader, query, logits, running, ahead, tile, turn)
-        turn = turn ^ 1
+        running, ahead = attend_tile(reader, query, logits, running, ahead, tile, side)
+        side = side ^ 1
     if const_expr(reader.config.team_warps > 1):
         sync_team(reader)  # the next source starts again with the first set of partial scores
     return running
 
 
 def attend_tile(
-    reader: Reader, query: Query, logits: Logits, running: Running, ahead: Lookahead, tile: Int32, turn: Int32
+    reader: Reader, query: Query, logits: Logits, running: Running, ahead: Lookahead, tile: Int32, side: Int32
 ) -> tuple[Running, Lookahead]:
     """Registers are refilled with the team's next tile as soon as they have been used."""
-    teams, separate = reader.config.teams, reader.format.storage.separate_values
+    teams, separate = count_teams(reader), reader.format.storage.separate_values
     keys = decode_tile(reader, ahead.keys)
     dots = score(reader, query, keys)
     next_keys, next_present = fetch_keys(reader, ahead.next_place), ballot(is_present(reader.entries, ahead.next_place))
     later_place = load_place(reader.entries, entry_of(tile + 2 * teams), ahead.later_index)
     last_index = load_index(reader.entries, entry_of(tile + 3 * teams))
 
-    dots = add_up_team(reader, dots, turn)
+    dots = add_up_team(reader, dots, side)
     running, weights = weigh(reader.seat.kind, running, to_logits(logits, dots), ahead.present)
     running = accumulate(reader, running, weights, decode_tile(reader, ahead.values) if separate else keys)
     return running, Lookahead(next_keys, fetch_values(reader, ahead.next_place), next_present, later_place, last_index)
@@ -109,12 +109,16 @@ def attend_tile(
 # Loading
 
 
+def count_teams(reader: Reader) -> Any:
+    return reader.config.teams * reader.seat.blocks
+
+
 def entry_of(tile: Int32) -> Int32:
     return tile * TILE + (lane() & (TILE - 1))
 
 
 def start_loads(reader: Reader, tile: Int32) -> Lookahead:
-    numbers = [entry_of(tile + i * reader.config.teams) for i in range(3)]
+    numbers = [entry_of(tile + i * count_teams(reader)) for i in range(3)]
     indices = [load_index(reader.entries, number) for number in numbers]
     place, next_place = (load_place(reader.entries, numbers[i], indices[i]) for i in range(2))
     present = ballot(is_present(reader.entries, place))
@@ -125,7 +129,7 @@ def load_query(reader: Reader) -> Query:
     """Channels and heads that do not exist are zeros."""
     config, arguments, seat = reader.config, reader.arguments, reader.seat
     steps = [channels_of(config, seat, step).first for step in range(config.key_steps)]
-    heads = [(head_address(arguments.query, seat, half), seat.live[half]) for half in (0, 1)]
+    heads = [(head_address(arguments.query, seat, seat.heads[half]), seat.live[half]) for half in (0, 1)]
     pairs = [[load_words_if(live & (first < arguments.dim), head + widen(first * 2), 4) for head, live in heads] for first in steps]
     if not reader.format.has_channel_scales:
         return Query(pairs, None)
@@ -150,7 +154,7 @@ def fetch_values(reader: Reader, place: Place) -> Words:
     return fetch_tile(reader, place, reader.source.values, reader.config.value_steps, reader.arguments.value_dim)
 
 
-def fetch_tile(reader: Reader, place: Place, tensor: Any, steps: int, width: Int32) -> Words:
+def fetch_tile(reader: Reader, place: Place, tensor: Rows, steps: int, width: Int32) -> Words:
     """Lane l loads from the rows l / 4 and l / 4 + 8."""
     places = [Place(*(from_lane(part, (lane() >> 2) + 8 * half) for part in place)) for half in (0, 1)]
 
@@ -190,12 +194,12 @@ def sync_team(reader: Reader) -> None:
     sync_named(1 + reader.seat.team, 32 * reader.config.team_warps)
 
 
-def add_up_team(reader: Reader, dots: list[Float32], turn: Int32) -> list[Float32]:
+def add_up_team(reader: Reader, dots: list[Float32], side: Int32) -> list[Float32]:
     """Every warp of the team adds the same parts in the same order, so they agree on the softmax to the bit."""
     config, seat = reader.config, reader.seat
     if config.team_warps == 1:
         return dots
-    parts = seat.shared + (seat.team * 2 + turn) * (config.team_warps * SCORE_BYTES) + lane() * 16
+    parts = seat.shared + (seat.team * 2 + side) * (config.team_warps * SCORE_BYTES) + lane() * 16
     for half in (0, 1):
         store(parts + seat.member * SCORE_BYTES + half * 512, *dots[4 * half : 4 * half + 4])
     sync_team(reader)

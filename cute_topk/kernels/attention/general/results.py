@@ -1,18 +1,19 @@
-"""From each team's running softmax to the block's output, through shared memory."""
+"""From each team's running softmax to the output, through shared memory."""
 
 import functools
 import operator
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, const_expr, cute, range_constexpr
 
-from ...primitives.arithmetic import exp2, fmax, widen
-from ...primitives.asm import as_float
-from ...primitives.memory import load_words, load_words_if, store
+from ...primitives.arithmetic import exp2, fmax, pick, widen
+from ...primitives.cluster import arrive_in_cluster, await_cluster, in_block, load_from_block
+from ...primitives.memory import load_words, store
 from ...primitives.mma import pack
 from ...primitives.threads import lane, sync_block
 from ..arguments import Arguments, Scales
-from ..softmax import across_quad, load_sink, normaliser, store_lse
+from ..softmax import LOWEST, across_quad, load_sink, normaliser, store_lse
 from .config import HEADS, STEP, STEP_BYTES, GeneralConfig
 from .seat import Seat, channel_scales, channels_of, head_address
 
@@ -25,7 +26,7 @@ class Running(NamedTuple):
     sums: list[list[Float32]]  # [4 * step + pair][2 * head + channel of the pair]
 
 
-def _slots(config: GeneralConfig, seat: Seat, team: Int32 | int, step: Int32 | int, half: int) -> list[Int32]:
+def _slots(config: GeneralConfig, seat: Seat, team: Int32 | int, step: Int32 | int, half: Int32 | int) -> list[Int32]:
     """Where a team keeps the lane's eight channels of one step and head, four to a slot."""
     own = seat.shared + config.results_at + ((team * config.team_warps + seat.member) * config.value_steps + step) * STEP_BYTES
     return [own + (half * 64 + i * 32 + lane()) * 16 for i in (0, 1)]
@@ -56,32 +57,67 @@ def deposit(
                 store(slot, *sums[4 * i : 4 * i + 4])
 
 
+class Merged(NamedTuple):
+    """Eight channels of one head, over some of the teams."""
+
+    top: Float32
+    total: Float32
+    sums: list[Float32]
+
+
+def _statistics(config: GeneralConfig, seat: Seat, team: Int32 | int, half: Int32 | int) -> Int32:
+    """Where a team keeps the top and the total of one of the lane's heads."""
+    return seat.shared + config.statistics_at + (team * HEADS + 8 * half + (lane() >> 2)) * 8
+
+
+def _sync_teams(config: GeneralConfig, order: str) -> None:
+    if config.clustered:
+        arrive_in_cluster(order)
+        await_cluster()
+    else:
+        sync_block()
+
+
+@cute.jit
 def merge_teams(config: GeneralConfig, arguments: Arguments, seat: Seat, tops: list[Float32], totals: list[Float32]) -> None:
-    """Weigh the teams' deposits against each other and write the result. The teams take the steps in turn."""
-    statistics = seat.shared + config.statistics_at + (lane() >> 2) * 8
-    for half in (0, 1):
-        total, writes = across_quad(totals[half], operator.add), (seat.member == 0) & (lane() & 3 == 0)
-        store(statistics + (seat.team * HEADS + 8 * half) * 8, tops[half], total, when=writes)
-    sinks = [load_sink(arguments, seat.heads[half], seat.live[half]) for half in (0, 1)]
-    sync_block()
-    for half in (0, 1):
-        teams = [load_words(statistics + (team * HEADS + 8 * half) * 8, 2, Float32) for team in range(config.teams)]
-        top = functools.reduce(fmax, [own_top for own_top, _ in teams])
-        decays = [exp2(own_top - top) for own_top, _ in teams]
-        total = functools.reduce(operator.add, [own_total * decay for (_, own_total), decay in zip(teams, decays, strict=True)])
-        reports = seat.live[half] & (seat.team == 0) & (seat.member == 0) & (lane() & 3 == 0)
-        store_lse(arguments, seat.token, seat.heads[half], top, total, reports)
-        factor = normaliser(top, total, sinks[half])
-        for first_step in range(0, config.value_steps, config.teams):
-            _write_step(config, arguments, seat, first_step + seat.team, half, [decay * factor for decay in decays])
+    """Weigh the teams' deposits against each other and write the result. The teams take the steps and halves of the heads in turn."""
+    for half in range_constexpr(2):
+        total = across_quad(totals[half], operator.add)
+        store(_statistics(config, seat, seat.team, half), tops[half], total, when=(seat.member == 0) & (lane() & 3 == 0))
+    _sync_teams(config, "release")
+    for piece in range(seat.turn, 2 * config.value_steps, config.teams * seat.blocks):
+        merged = Merged(Float32(LOWEST), Float32(0), [Float32(0)] * 8)
+        for block in range(seat.blocks):
+            merged = _add_block(config, seat, merged, block, piece >> 1, piece & 1)
+        _write(config, arguments, seat, merged, piece >> 1, piece & 1)
+    if const_expr(config.clustered):
+        _sync_teams(config, "relaxed")  # a block's shared memory ends with it
 
 
-def _write_step(config: GeneralConfig, arguments: Arguments, seat: Seat, step: Int32, half: int, weights: list[Float32]) -> None:
+def _add_block(config: GeneralConfig, seat: Seat, merged: Merged, block: Int32, step: Int32, half: Int32) -> Merged:
+    def read(address: Int32, count: int) -> list[Float32]:
+        if config.clustered:
+            return load_from_block(True, in_block(address, block), [Float32(0)] * count)
+        return load_words(address, count, Float32)
+
+    def deposited(team: int) -> Merged:
+        top, total = read(_statistics(config, seat, team, half), 2)
+        return Merged(top, total, [value for slot in _slots(config, seat, team, step, half) for value in read(slot, 4)])
+
+    parts = [merged, *map(deposited, range(config.teams))]
+    top = functools.reduce(fmax, [part.top for part in parts])
+    decays = [exp2(part.top - top) for part in parts]
+
+    def weighted(values: Iterable[Float32]) -> Float32:
+        return functools.reduce(operator.add, map(operator.mul, values, decays))
+
+    return Merged(top, weighted(part.total for part in parts), [weighted(part.sums[i] for part in parts) for i in range(8)])
+
+
+def _write(config: GeneralConfig, arguments: Arguments, seat: Seat, merged: Merged, step: Int32, half: Int32) -> None:
+    head, live = seat.heads[0] + 8 * half, pick(half == 0, *seat.live)
     channel = channels_of(config, seat, 0).first + step * (config.team_warps * STEP)
-    wanted = seat.live[half] & (channel < arguments.value_dim)
-    merged = [Float32(0)] * 8
-    for team, weight in enumerate(weights):
-        sums = [as_float(word) for slot in _slots(config, seat, team, step, half) for word in load_words_if(wanted, slot, 4)]
-        merged = [old + value * weight for old, value in zip(merged, sums, strict=True)]
-    pairs = [pack(seat.kind, *merged[i : i + 2]) for i in range(0, 8, 2)]
-    store(head_address(arguments.out, seat, half) + widen(channel * 2), *pairs, when=wanted)
+    store_lse(arguments, seat.token, head, merged.top, merged.total, live & (channel == 0))
+    factor = normaliser(merged.top, merged.total, load_sink(arguments, head, live))
+    pairs = [pack(seat.kind, merged.sums[i] * factor, merged.sums[i + 1] * factor) for i in range(0, 8, 2)]
+    store(head_address(arguments.out, seat, head) + widen(channel * 2), *pairs, when=live & (channel < arguments.value_dim))

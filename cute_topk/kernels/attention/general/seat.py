@@ -1,10 +1,11 @@
 """Which token, heads and channels a lane of the general kernel works on."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ...primitives.arithmetic import divide, pick, widen
+from ...primitives.cluster import cluster_number, cluster_rank, cluster_size
 from ...primitives.memory import load_if, shared_base
 from ...primitives.mma import KINDS
 from ...primitives.threads import from_lane, lane, warp
@@ -20,15 +21,18 @@ class Seat(NamedTuple):
     first_head: Int32  # the block's
     heads: list[Int32]  # the lane's two, eight apart
     live: list[Boolean]  # whether they belong to the block's group
-    team: Int32
+    team: Int32  # in the block
+    blocks: Any  # in the cluster
+    turn: Int32  # the team's number in the cluster
     member: Int32  # the warp's number in its team
 
 
 def find_seat(config: GeneralConfig, arguments: Arguments) -> Seat:
-    (block, group, _), (blocks, groups, _) = cute.arch.block_idx(), cute.arch.grid_dim()
-    group_heads, parts = divide(arguments.heads, groups), divide(blocks, arguments.tokens)
-    token = divide(block, parts)
-    skipped = (block - token * parts) * HEADS
+    (block, group, _), (grid, groups, _) = cute.arch.block_idx(), cute.arch.grid_dim()
+    cluster, blocks, rank = (cluster_number(), cluster_size(), cluster_rank()) if config.clustered else (block, 1, 0)
+    group_heads, parts = divide(arguments.heads, groups), divide(grid, arguments.tokens * blocks)
+    token = divide(cluster, parts)
+    skipped = (cluster - token * parts) * HEADS
     within = [skipped + (lane() >> 2) + 8 * half for half in (0, 1)]
     number = from_lane(warp(), 0)  # tells the compiler that the lanes agree
     return Seat(
@@ -39,6 +43,8 @@ def find_seat(config: GeneralConfig, arguments: Arguments) -> Seat:
         heads=[group * group_heads + head for head in within],
         live=[head < group_heads for head in within],
         team=divide(number, config.team_warps),
+        blocks=blocks,
+        turn=rank * config.teams + divide(number, config.team_warps),
         member=number & (config.team_warps - 1),
     )
 
@@ -49,8 +55,8 @@ def channels_of(config: GeneralConfig, seat: Seat, step: int) -> Channels:
     return Channels(among.start + seat.member * STEP + (lane() & 3) * 8, among)
 
 
-def head_address(tensor: Heads, seat: Seat, half: int) -> Int64:
-    return tensor.address + widen(seat.token) * tensor.token_stride + widen(seat.heads[half]) * tensor.head_stride
+def head_address(tensor: Heads, seat: Seat, head: Int32) -> Int64:
+    return tensor.address + widen(seat.token) * tensor.token_stride + widen(head) * tensor.head_stride
 
 
 def channel_scales(scales: Scales, kv_head: Int32, first: Int32, width: Int32) -> list[Float32]:
