@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int32, Int64, cute
 
 from ...primitives.arithmetic import divide, divide_small, shift_right, smaller, top_bit, widen
-from ...primitives.cluster import await_barrier, cluster_number
+from ...primitives.cluster import await_barrier, cluster_number, cluster_size
 from ...primitives.memory import load, load_words, shared_base
 from ...primitives.threads import from_partner, lane
 from ..arguments import Arguments, Heads
@@ -44,8 +44,10 @@ def find_token(arguments: Arguments) -> Int32:
     return token
 
 
-def find_task(config: DecodeConfig, arguments: Arguments, token: Int32) -> Task:
-    number, group = cluster_number() >> _folded_bits(arguments), divide_small(arguments.heads, arguments.first.kv_heads)
+def find_task(config: DecodeConfig, arguments: Arguments, token: Int32, cluster: Int32 | None = None) -> Task:
+    """That of this cluster, or of the one with this number along x."""
+    number = (cluster_number() if cluster is None else cluster) >> _folded_bits(arguments)
+    group = divide_small(arguments.heads, arguments.first.kv_heads)
     blocks_per_group = divide(group + (config.heads - 1), config.heads)
     kv_head = divide_small(number, blocks_per_group)
     skipped = (number - kv_head * blocks_per_group) * config.heads
@@ -54,6 +56,10 @@ def find_task(config: DecodeConfig, arguments: Arguments, token: Int32) -> Task:
 
 def _folded_bits(arguments: Arguments) -> Int32:
     return top_bit((arguments.tokens - 1) >> GRID_Y_BITS) + 1
+
+
+def blocks_in_cluster(config: DecodeConfig) -> Int32:
+    return cluster_size() if config.cluster is None else Int32(config.cluster)
 
 
 def head_address(tensor: Heads, task: Task, head: Any) -> Int64:

@@ -38,6 +38,8 @@ def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
         found += [config for config in depths if config.shared_bytes <= limits.block_shared_bytes][:1]
         if heads >= shape.heads // shape.sources[0].kv_heads:
             break
+    if found and len(found) <= 2:  # with few heads, one token is all latency, and a known cluster size spares the merge its loops
+        found.append(replace(found[0], cluster=found[0].largest_cluster))
     return tuple(found)
 
 
@@ -47,7 +49,7 @@ def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
         return
     for config in variants(shape, device.limits):
         for cluster, _ in device.waves:
-            if cluster <= config.largest_cluster:
+            if cluster <= config.largest_cluster and config.cluster in (None, cluster):
                 yield Plan(estimate(GENERATIONS[device.limits.arch], config, shape, device, work, cluster), config, cluster)
 
 
@@ -57,7 +59,10 @@ def estimate(generation: Generation, config: DecodeConfig, shape: Shape, device:
     tiles = sum(max(1, round(count / TILE)) for count in work.positions)  # a few positions past a whole tile are most often padding
     tile_bytes, clusters = TILE * sum(config.row.pieces), work.tokens * config.blocks_per_token(shape)
     tile = max(costs.tile * (1 + (config.dim + config.value_dim) / MLA_CHANNELS) / 2, tile_bytes / generation.sm_bytes_per_us)
-    overhead, waves = costs.start + costs.merge * math.log2(cluster), math.ceil(clusters / dict(device.waves)[cluster])
+    overhead, waves = (
+        costs.start + costs.merge * math.log2(cluster) * (config.cluster is None),
+        math.ceil(clusters / dict(device.waves)[cluster]),
+    )
 
     block = (waves - 1) * overhead + (waves * math.ceil(tiles / cluster) - 1) * tile
     group = _in_busiest_group(device, clusters, cluster) * tiles * tile_bytes / generation.group_bytes_per_us

@@ -5,7 +5,7 @@ multiplies a float32 partial sum. With fewer accumulators than scales, the next 
 the old scale over the new one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import zip_longest
 from operator import add
@@ -55,13 +55,15 @@ def load_row_scales(config: DecodeConfig, stage: Turn, half: int) -> RowScales:
     return RowScales([as_float(value) for value in bits], as_float(power), as_float((254 << 23) - power), Float32((power >> 23) - 127))
 
 
-def dot_products(config: DecodeConfig, stage: Turn, query: Operand | Fragments, scales: Sequence[RowScales]) -> list[Float32]:
+def dot_products(
+    config: DecodeConfig, stage: Turn, query: Operand | Fragments, scales: Sequence[RowScales], nearly_done: Callable[[], None]
+) -> list[Float32]:
     """The thread's share, numbered as the sums of a product. `scales` holds its two rows', or nothing."""
     keys = row_at(config, stage, warp_in_group() * 16 + (lane() & 15)) + (lane() >> 4) * 16
     groups = list(_groups(config))
     if isinstance(query, Operand) and (config.row.exact_scales or not scales):
         steps = [step for group in groups for step in _steps(config, keys, group, 0, scales)]
-        [sums] = multiply_by_group({}, steps, query, config.schedule.score_batch).values()
+        [sums] = multiply_by_group({}, steps, query, config.schedule.score_batch, nearly_done).values()
         return scale_rows(sums, [row.power for row in scales]) if scales else sums
 
     chains = config.schedule.chains
@@ -77,7 +79,9 @@ def dot_products(config: DecodeConfig, stage: Turn, query: Operand | Fragments, 
         owed[chain] = own
         by_group.append(steps)
     if isinstance(query, Operand):
-        partial_sums = multiply_by_group({}, [step for steps in by_group for step in steps], query, config.schedule.score_batch)
+        partial_sums = multiply_by_group(
+            {}, [step for steps in by_group for step in steps], query, config.schedule.score_batch, nearly_done
+        )
     else:
         rounds = [zip_longest(*by_group[first : first + chains]) for first in range(0, len(by_group), chains)]
         partial_sums = multiply_by_warp({}, [step for turns in rounds for turn in turns for step in turn if step], query)

@@ -9,15 +9,39 @@ from itertools import accumulate
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from ...primitives.arithmetic import below, count_bits, widen
-from ...primitives.cluster import await_barrier, cluster_rank, cluster_size, copy_bulk, expect_bytes, expect_copies
+from ...primitives.arithmetic import below, count_bits, divide, widen
+from ...primitives.cluster import await_barrier, cluster_rank, copy_bulk, expect_bytes, expect_copies, prefetch_bulk
 from ...primitives.memory import copy_or_zero, prefetch, store
 from ...primitives.mma import publish_to_async_units
-from ...primitives.threads import any_at_named, await_previous_kernel, ballot, elected, from_lane, lane, sync_named, sync_warp, thread
+from ...primitives.threads import (
+    any_at_named,
+    await_previous_kernel,
+    ballot,
+    elected,
+    from_lane,
+    lane,
+    sm_count,
+    sync_named,
+    sync_warp,
+    thread,
+)
 from ..arguments import Arguments, Source
-from ..positions import Entries, find_bounds, find_list, find_table_row, is_present, load_index, load_place
-from .block import BARRIERS_READY, GATHERERS, NO_MORE_TILES, Task, Turn, barrier_at, find_task, mask_at, row_at, stage_of, warp_in_group
-from .layout import TILE, WARPGROUP, DecodeConfig
+from ..positions import Entries, find_bounds, find_entries, find_list, find_table_row, is_present, load_index, load_place
+from .block import (
+    BARRIERS_READY,
+    GATHERERS,
+    NO_MORE_TILES,
+    Task,
+    Turn,
+    barrier_at,
+    blocks_in_cluster,
+    find_task,
+    mask_at,
+    row_at,
+    stage_of,
+    warp_in_group,
+)
+from .layout import GRID_Y_BITS, TILE, WARPGROUP, DecodeConfig
 
 ALL_ROWS = 0xFFFF
 ROWS_AT_ONCE = 4  # whose addresses one lane collects before it copies them; 8 and 16 were slower
@@ -45,20 +69,41 @@ def prefetch_tables(config: DecodeConfig, arguments: Arguments, token: Int32) ->
 
 def gather(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
     """The first source's tiles are dealt from the first block up, and the second's from the last down, which evens the loads."""
-    sources, starts = _sources(config, arguments), (cluster_rank() * TILE, (cluster_size() - 1 - cluster_rank()) * TILE)
+    sources, starts = _sources(config, arguments), (cluster_rank() * TILE, (blocks_in_cluster(config) - 1 - cluster_rank()) * TILE)
     task, lists = find_task(config, arguments, token), [find_list(source, token) for source in sources]
     await_previous_kernel()
-    indices = [[load_index(entries, _own_entry(start, step)) for step in (0, 1)] for entries, start in zip(lists, starts, strict=False)]
+    indices = [
+        [load_index(entries, _own_entry(config, start, step)) for step in (0, 1)] for entries, start in zip(lists, starts, strict=False)
+    ]
     sync_named(BARRIERS_READY, config.threads)
     tile = Int32(0)
     for source, entries, start, (index, next_index) in zip(sources, lists, starts, indices, strict=False):
         tile = _walk(config, source, task, find_bounds(entries, source, token), start, index, next_index, tile)
     _announce(config, _claim_stage(config, tile), Int32(NO_MORE_TILES), 0)
+    if not config.schedule.score_batch and config.cluster is None:  # blocks with many heads are not held up by memory
+        _prefetch_next_wave(config, arguments)
 
 
-def _own_entry(start: Int32, steps: int = 0) -> Int32:
+@cute.jit
+def _prefetch_next_wave(config: DecodeConfig, arguments: Arguments) -> None:
+    """Blocks end together, and memory would idle while their successors start. So each asks for one successor's first rows."""
+    (x, y, _), width = cute.arch.block_idx(), cute.arch.grid_dim()[0]
+    if (blocks_in_cluster(config) == 1) & (width * arguments.tokens > sm_count()) & (arguments.tokens <= 1 << GRID_Y_BITS):
+        later = divide(x + sm_count(), width)
+        if y + later < arguments.tokens:
+            _prefetch_rows(config, arguments.first, find_task(config, arguments, y + later, x + sm_count() - later * width))
+
+
+def _prefetch_rows(config: DecodeConfig, source: Source, task: Task) -> None:
+    entries = find_entries(source, task.token)
+    place = load_place(entries, thread(), load_index(entries, thread()))
+    for address, size in zip(_locate(config, source, task, place.page, place.row), config.row.bulk_pieces, strict=False):
+        prefetch_bulk(address, size, when=is_present(entries, place))
+
+
+def _own_entry(config: DecodeConfig, start: Int32, steps: int = 0) -> Int32:
     """A step is two of the block's tiles. This is the thread's entry, so many steps on from the one that begins at `start`."""
-    return start + ((lane() >> 4) + 2 * steps) * cluster_size() * TILE + (thread() >> 5) * 16 + (lane() & 15)
+    return start + ((lane() >> 4) + 2 * steps) * blocks_in_cluster(config) * TILE + (thread() >> 5) * 16 + (lane() & 15)
 
 
 @cute.jit
@@ -66,16 +111,16 @@ def _walk(
     config: DecodeConfig, source: Source, task: Task, entries: Entries, start: Int32, index: Int32, next_index: Int32, tile: Int32
 ) -> Int32:
     """Indices are loaded two steps before their rows are copied, and pages one step. Returns the block's count of tiles so far."""
-    place = load_place(entries, _own_entry(start), index)
+    place = load_place(entries, _own_entry(config, start), index)
     while below(start, entries.count):
         present, addresses = is_present(entries, place), _locate(config, source, task, place.page, place.row)
-        start += cluster_size() * (2 * TILE)
+        start += blocks_in_cluster(config) * (2 * TILE)
         first, second = _holds_rows(present, 0), _holds_rows(present, 1)
         for half in cutlass.range(1 - first, 1 + second, unroll=1):
             _copy_tile(config, _claim_stage(config, tile), addresses, present, half)
             tile += 1
-        place = load_place(entries, _own_entry(start), next_index)
-        next_index = load_index(entries, _own_entry(start, 1))
+        place = load_place(entries, _own_entry(config, start), next_index)
+        next_index = load_index(entries, _own_entry(config, start, 1))
     return tile
 
 

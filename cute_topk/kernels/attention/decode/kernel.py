@@ -14,13 +14,14 @@ The blocks of a cluster take turns on the token's tiles, and merge their results
 import cutlass
 from cutlass import cute
 
-from ...primitives.cluster import arrive_in_cluster, await_cluster, make_barrier, publish_barriers
+from ...primitives.cluster import arrive_in_cluster, make_barrier, publish_barriers
 from ...primitives.threads import admit_next_kernel, arrive_named, set_registers, thread
 from ..arguments import Arguments
 from .block import BARRIERS_READY, find_task, find_token, shared
 from .gather import gather, prefetch_indices, prefetch_tables
 from .layout import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .query import stage_query
+from .shares import await_peers
 from .softmax import score
 from .values import sum_values
 
@@ -40,7 +41,7 @@ def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
         set_registers(config.schedule.registers[0], REGISTERS_AT_LAUNCH)
         arrive_in_cluster()
         gather(config, arguments, token)
-        await_cluster()
+        await_peers(config)
     elif role == 1:
         _make_barriers(config)
         prefetch_tables(config, arguments, token)

@@ -23,7 +23,7 @@ class Offsets(NamedTuple):
     weights: int  # [slot][8 rows][head][8], once for each type among the values
     ratios: int  # [slot][scale group][row] in f16: a group's scale over its row's power of two
     rows: int  # [stage][row]
-    query: int  # [8 channels][head][8]; once the scorers are done with it, the merge's `inbox` and `statistics`
+    query: int  # [8 channels][head][8]; once the scorers are done with it, the merge's inbox, statistics and shares
     key_scales: int  # [channel]
     units: int  # [head]: what turns a dot product into a base-2 logit
     tops: int  # [head]: the logit whose weight is 1
@@ -53,6 +53,7 @@ class DecodeConfig(AttentionConfig):
     heads: int  # per block: 8, 16, 32 or 64
     stages: int
     schedule: Schedule
+    cluster: int | None = None  # a size that is known when compiling; otherwise each launch chooses one
 
     @property
     def threads(self) -> int:
@@ -131,6 +132,11 @@ class DecodeConfig(AttentionConfig):
         """Every block of a cluster sends the same number of parcels to each, rounded up."""
         return (self.parcels + self.largest_cluster - 1) * self.parcel_bytes
 
+    @property
+    def statistics_bytes(self) -> int:
+        """Each block's top and total for every head, and a pair of padding against bank conflicts."""
+        return self.largest_cluster * (self.heads + 1) * 8
+
     @cached_property
     def offsets(self) -> Offsets:
         row, per_head = self.row, self.heads * 4
@@ -138,7 +144,9 @@ class DecodeConfig(AttentionConfig):
             "weights": SLOTS * len(row.values) * self.weight_bytes,
             "ratios": SLOTS * row.scale_count * TILE * 2,
             "rows": self.stages * TILE * row.stride,
-            "query": max(self.query_channels // 8 * self.query_pitch, self.inbox_bytes + self.largest_cluster * per_head * 2),
+            "query": max(
+                self.query_channels // 8 * self.query_pitch, self.inbox_bytes + self.statistics_bytes + self.largest_cluster * per_head
+            ),
             "key_scales": self.dim * 4 * row.has_channel_scales,
             "units": per_head,
             "tops": per_head,

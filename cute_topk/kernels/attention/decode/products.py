@@ -84,8 +84,11 @@ def multiply_by_warp(sums: Sums, steps: Sequence[Step], b: Fragments) -> Sums:
     return sums
 
 
-def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int) -> Sums:
-    """With `wgmma`: while one batch of steps is in the tensor cores, the next is converted and the one after is loaded."""
+def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int, nearly_done: Callable[[], None] | None = None) -> Sums:
+    """With `wgmma`: while one batch of steps is in the tensor cores, the next is converted and the one after is loaded.
+
+    `nearly_done` is called once the last batch has been started.
+    """
     sums, descriptor = dict(sums), describe_matrix(b.address, b.pitch, 128)
     batches = _cut(steps, lambda taken, step: len(taken) == batch or bool(step.rescale))
     fetched, busy = [step.fetch() for step in batches[0]], set[int]()
@@ -101,6 +104,8 @@ def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int)
         for chain, (kind, a, k) in terms:
             sums[chain] = multiply_in_group(kind, sums.get(chain, b.heads), a, descriptor + k * b.pitch // 8)
         commit_products()
+        if nearly_done and not later:
+            nearly_done()
         await_products(1 if later else 0)
         busy = {step.chain for step in now}
     return {chain: pin(values) for chain, values in sums.items()}

@@ -8,7 +8,7 @@ fits f16. The totals divide the power out again.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -41,8 +41,8 @@ from .block import (
 )
 from .dots import RowScales, dot_products, load_row_scales
 from .layout import WARPGROUP, DecodeConfig
-from .merge import exchange_statistics, merges_means
 from .products import Fragments, Operand, load_fragments
+from .shares import await_peers, exchange_statistics, merges_means
 
 HEADROOM = 6.0  # a new maximum gets the weight 2^6, which leaves f16 20 octaves of normal numbers below it
 LIMIT = 14.0  # no weight passes 2^14, so its product with a ratio below 2 fits f16
@@ -58,6 +58,7 @@ def score(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
         query = load_fragments(query, config.query_channels)
         sync_named(SCORERS, WARPGROUP)  # ends the reads; a releasing arrival would too, but takes a microsecond
         arrive_in_cluster()
+        await_peers(config)
 
     tile, held = Int32(0), Boolean(False)
     mask = await_tile(config, tile)
@@ -71,8 +72,10 @@ def score(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
 
     if const_expr(config.schedule.score_batch):
         arrive_in_cluster()
-    _finish(config, tile, totals)
-    exchange_statistics(config, arguments, task)
+    head, total = _reduce_rows(config, _as_list(totals), add)
+    if merges_means(config):
+        _ask_for_means(config, tile, head, total)
+    exchange_statistics(config, arguments, task, head, total)
 
 
 def _score_tile(
@@ -82,15 +85,14 @@ def _score_tile(
     stage, slot = stage_of(config, tile), slot_of(tile)
     scales = [load_row_scales(config, stage, half) for half in (0, 1) if config.row.scale_group]
     ratios = _own_ratios(scales)
-    dots = dot_products(config, stage, query, scales)
-    _hand_over(config, tile - 1, held)
-    _claim_slot(config, slot)
-    units, tops = (own_heads(config, shared(table)) for table in (config.offsets.units, config.offsets.tops))
-    dots, units = _cap(dots, units, softcap)
+    dots = dot_products(config, stage, query, scales, nearly_done=partial(_hand_over, config, tile - 1, held))
+    dots, units = _cap(dots, own_heads(config, shared(config.offsets.units)), softcap)
     present = [mask >> (lane() >> 2) & 1 << 8 * half != 0 for half in (0, 1)]
     biases = [pick(present[half], scales[half].exponent if scales else 0.0, float("-inf")) for half in (0, 1)]
     logits = [dot * units[_head(number)] + biases[number >> 1 & 1] for number, dot in enumerate(dots)]
 
+    tops = own_heads(config, shared(config.offsets.tops))
+    _claim_slot(config, slot)
     exponents, moved = _subtract_tops(config, slot, logits, tops, totals)
     _write_weights(config, slot, [exp2(exponent) for exponent in exponents], scales, totals)
     _write_ratios(config, slot, ratios)
@@ -223,16 +225,14 @@ def _write_ratios(config: DecodeConfig, slot: Turn, ratios: list[Int32]) -> None
             store_narrow(target + half * 4, pair >> 16 * half, 16, when=group < config.row.scale_count)
 
 
-@cute.jit
-def _finish(config: DecodeConfig, tile: Int32, totals: Any) -> None:
-    """Leaves each warp's totals in `by_warp` for the merge. If wanted, their inverses are the factors of one more turn."""
-    head, total = _reduce_rows(config, _as_list(totals), add)
-    if merges_means(config):
-        _claim_slot(config, slot_of(tile))
-        inverse = pick(total == 0.0, 0.0, reciprocal(total))
-        store(factors_at(config, slot_of(tile)) + head * 4, inverse, when=thread() < WARPGROUP + config.heads)
-        sync_warp()
-        _hand_over(config, tile, Boolean(True))
+def _ask_for_means(config: DecodeConfig, tile: Int32, head: Int32, total: Float32) -> None:
+    """In the turn after the last tile, the factors are the inverse totals."""
+    _claim_slot(config, slot_of(tile))
+    store(
+        factors_at(config, slot_of(tile)) + head * 4, pick(total == 0.0, 0.0, reciprocal(total)), when=thread() < WARPGROUP + config.heads
+    )
+    sync_warp()
+    _hand_over(config, tile, Boolean(True))
 
 
 def _as_list(registers: Any) -> list[Float32]:

@@ -34,9 +34,9 @@ class Generation:
 HOPPER = Generation(
     blocks={
         8: (Schedule((56, 200, 128), score_batch=0, value_batch=0, chains=5), Costs(3.7, 0.9, 0.05)),
-        16: (Schedule((32, 224, 128), score_batch=0, value_batch=0, chains=3), Costs(4.0, 1.2, 0.15)),
+        16: (Schedule((32, 208, 136), score_batch=0, value_batch=0, chains=4), Costs(4.0, 1.2, 0.15)),
         32: (Schedule((56, 200, 128), score_batch=4, value_batch=2, chains=2, lags=True), Costs(5.0, 1.55, 0.3)),
-        64: (Schedule((24, 120, 184), score_batch=2, value_batch=1, chains=1, lags=True), Costs(7.0, 2.1, 0.4)),
+        64: (Schedule((32, 128, 176), score_batch=2, value_batch=1, chains=1, lags=True), Costs(7.0, 2.1, 0.4)),
     },
     sm_bytes_per_us=50e3,
     group_bytes_per_us=650e3,

@@ -32,9 +32,10 @@ from .block import (
 )
 from .formats.row import Span
 from .layout import TILE, VALUE_WARPS, DecodeConfig
-from .merge import Column, deal_parcels, merge, merges_means
+from .merge import Column, deal_parcels, merge, plan_route
 from .products import WIDEN, Operand, Step, Term, load_fragments, multiply_by_group, multiply_by_warp, scale_rows
 from .query import load_channel_scale
+from .shares import await_peers, merges_means
 
 
 @cute.jit
@@ -42,7 +43,10 @@ def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     warp = cute.arch.make_warp_uniform(thread() >> 5 & VALUE_WARPS - 1)
     usual, last = _spans(config, 0), _spans(config, VALUE_WARPS - 1)
     is_last = warp >= (4 if const_expr(config.schedule.value_batch) else VALUE_WARPS - 1)
-    deal = deal_parcels(config)
+    columns, deal = _describe_columns(config, warp, is_last), deal_parcels(config)
+    if const_expr(not config.schedule.score_batch):  # few heads leave the registers, and the time, to prepare the merge now
+        route = plan_route(config, arguments, task, deal, columns)
+        await_peers(config)
     sums = cute.make_rmem_tensor(len(usual) * config.heads // 2, Float32)
     tiles = Int32(0)
     if const_expr(usual == last):
@@ -55,7 +59,10 @@ def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
         last_slot = slot_of(tiles)
         await_barrier(barrier_at(config.offsets.weighed, last_slot), last_slot.parity)
         _rescale(config, last_slot, sums)
-    merge(config, arguments, task, deal, _finished_columns(config, arguments, task, warp, is_last, sums))
+    if const_expr(config.schedule.score_batch):
+        route = plan_route(config, arguments, task, deal, columns)
+        await_peers(config)
+    merge(config, arguments, task, route, _finish_columns(config, arguments, task, columns, is_last, sums))
 
 
 @cute.jit
@@ -165,32 +172,40 @@ def _keep_values(span: Span, k: int, words: list[Int32]) -> Iterator[Term]:
     yield Term(span.kind, words, k)
 
 
-def _finished_columns(config: DecodeConfig, arguments: Arguments, task: Task, warp: Int32, is_last: Boolean, sums: Any) -> list[Column]:
-    """Gives each thread two neighbouring channels of every column, and applies the channels' scales."""
-    size, row, finished = config.heads // 2, lane() >> 2, []
-    spans = zip(_columns(config, warp), _spans(config, 0), _spans(config, VALUE_WARPS - 1), strict=True)
-    for number, (column, usual, last) in enumerate(spans):
-        values, pair = [sums[number * size + i] for i in range(size)], row
+def _describe_columns(config: DecodeConfig, warp: Int32, is_last: Boolean) -> list[Column]:
+    row, columns = lane() >> 2, []
+    for number, usual, last in zip(_columns(config, warp), _spans(config, 0), _spans(config, VALUE_WARPS - 1), strict=True):
+        pair = row if last.narrow else pick(is_last | (not usual.narrow), (row >> 1) + (row & 1) * 4, row)
+        columns.append(Column(number, pair, wanted=warp < 4 if config.value_dim == 64 else None))
+    return columns
+
+
+def _finish_columns(
+    config: DecodeConfig, arguments: Arguments, task: Task, columns: list[Column], is_last: Boolean, sums: Any
+) -> list[list[Float32]]:
+    """Gives the thread its pair of channels in every column, and applies their scales."""
+    size, finished = config.heads // 2, []
+    for number, (column, usual, last) in enumerate(zip(columns, _spans(config, 0), _spans(config, VALUE_WARPS - 1), strict=True)):
+        values = [sums[number * size + i] for i in range(size)]
         if not last.narrow:
-            values, pair = _pair_channels(values, is_last if usual.narrow else Boolean(True))
+            values = _pair_channels(values, is_last) if usual.narrow else _trade(values)
         if config.row.has_channel_scales:
-            scales = [load_channel_scale(arguments.first.value_scale, task.kv_head, column * 16 + pair * 2 + half) for half in (0, 1)]
-            values = scale_rows(values, scales)
-        finished.append(Column(column, pair, values, wanted=warp < 4 if config.value_dim == 64 else None))
+            channel = column.number * 16 + column.pair * 2
+            values = scale_rows(values, [load_channel_scale(arguments.first.value_scale, task.kv_head, channel + half) for half in (0, 1)])
+        finished.append(values)
     return finished
 
 
 @cute.jit
-def _pair_channels(values: list[Float32], needed: Boolean) -> tuple[list[Float32], Int32]:
-    """16-bit values leave a thread channels g and g + 8. It trades one with the thread that has g ^ 1; returns its pair's number too."""
-    pair = lane() >> 2
+def _pair_channels(values: list[Float32], needed: Boolean) -> list[Float32]:
     if needed:
-        values, pair = _trade(values, pair & 1 != 0), (pair >> 1) + (pair & 1) * 4
-    return values, pair
+        values = _trade(values)
+    return values
 
 
-def _trade(values: list[Float32], odd: Boolean) -> list[Float32]:
-    traded = list(values)
+def _trade(values: list[Float32]) -> list[Float32]:
+    """16-bit values leave a thread channels g and g + 8. It trades one with the thread that has g ^ 1, and so gets two neighbours."""
+    traded, odd = list(values), lane() & 4 != 0
     for low in (number for number in range(len(values)) if number % 4 < 2):
         received = from_partner(pick(odd, values[low], values[low + 2]), 4)
         traded[low], traded[low + 2] = pick(odd, received, values[low]), pick(odd, values[low + 2], received)

@@ -1,0 +1,83 @@
+"""The scorers' part in the merge: from every block's top and total to its share of each head's result, and the log of the whole."""
+
+import math
+from functools import reduce
+from operator import add, mul
+
+from cutlass import Boolean, Float32, Int32, const_expr, cute
+
+from ...primitives.arithmetic import divide, exp2, fmax, log2, pick, reciprocal, smaller
+from ...primitives.cluster import await_barrier, await_cluster, cluster_rank, expect_bytes, in_block, send
+from ...primitives.memory import load, load_words, store
+from ...primitives.threads import arrive_named, lane, sync_named, thread
+from ..arguments import Arguments
+from .block import LOWEST, SCORERS, SHARES_READY, Task, across_lanes, blocks_in_cluster, head_address, shared
+from .layout import WARPGROUP, DecodeConfig
+
+PEERS_PER_THREAD = 4  # the rest of a reduction over the blocks takes at most two shuffles
+
+
+def merges_means(config: DecodeConfig) -> Boolean:
+    """Whether a block first divides its sums by its totals: in f16 they could overflow, and a lone block then rounds only once."""
+    return (blocks_in_cluster(config) == 1) | (config.kind == "f16")
+
+
+def share_at(config: DecodeConfig, rank: Int32, head: Int32) -> Int32:
+    return shared(config.offsets.query + config.inbox_bytes + config.statistics_bytes + (rank * config.heads + head) * 4)
+
+
+def _statistics_at(config: DecodeConfig, rank: Int32, head: Int32) -> Int32:
+    return shared(config.offsets.query + config.inbox_bytes + (rank * (config.heads + 1) + head) * 8)
+
+
+@cute.jit
+def await_peers(config: DecodeConfig) -> None:
+    """Until the other blocks can receive. Each thread calls it once."""
+    if blocks_in_cluster(config) > 1:
+        await_cluster()
+
+
+@cute.jit
+def exchange_statistics(config: DecodeConfig, arguments: Arguments, task: Task, head: Int32, total: Float32) -> None:
+    """Neighbouring threads come with neighbouring heads, so that what goes to one peer travels as one packet."""
+    top, size, barrier = load(shared(config.offsets.tops + head * 4), Float32), blocks_in_cluster(config), shared(config.offsets.merged)
+    if size == 1:
+        store(_statistics_at(config, 0, head), top, total, when=thread() < WARPGROUP + config.heads)
+        sync_named(SCORERS, WARPGROUP)
+    else:
+        if const_expr(config.schedule.score_batch):
+            await_cluster()
+        _send_statistics(config, head, top, total, barrier)
+        expect_bytes(barrier, size * (config.heads * 8), when=thread() == WARPGROUP)
+        await_barrier(barrier, 0, "cluster")
+    own_head, leads, logarithm = _write_shares(config)
+    arrive_named(SHARES_READY, 3 * WARPGROUP)
+    if leads & (cluster_rank() == 0):
+        store(head_address(arguments.lse, task, own_head), logarithm, when=(arguments.lse.address != 0) & (own_head < task.heads))
+
+
+def _send_statistics(config: DecodeConfig, head: Int32, top: Float32, total: Float32, barrier: Int32) -> None:
+    size = blocks_in_cluster(config)
+    for first in range(0, config.largest_cluster, WARPGROUP // config.heads):
+        peer = first + divide(thread() & WARPGROUP - 1, config.heads)
+        rank = smaller(peer, size - 1)
+        send(in_block(_statistics_at(config, cluster_rank(), head), rank), in_block(barrier, rank), top, total, when=peer < size)
+
+
+def _write_shares(config: DecodeConfig) -> tuple[Int32, Boolean, Float32]:
+    """Returns the thread's head, whether it is that head's first thread, and the natural log of the head's total without the sink."""
+    size, lanes = blocks_in_cluster(config), config.largest_cluster // PEERS_PER_THREAD
+    number, first, same_head = divide(thread() & WARPGROUP - 1, lanes), lane() & lanes - 1, range(lanes.bit_length() - 1)
+    head, peers = number & config.heads - 1, [first + skip for skip in range(0, config.largest_cluster, lanes)]
+    pairs = [load_words(_statistics_at(config, peer, head), 2, Float32) for peer in peers]
+    sink = load(shared(config.offsets.sinks + head * 4), Float32)
+    tops = [pick(peer < size, top, LOWEST) for peer, (top, _) in zip(peers, pairs, strict=True)]
+    totals = [pick(peer < size, total, 0.0) for peer, (_, total) in zip(peers, pairs, strict=True)]
+
+    highest = across_lanes(reduce(fmax, tops), fmax, same_head)
+    decays = [exp2(top - highest) for top in tops]
+    mass = across_lanes(reduce(add, map(mul, totals, decays)), add, same_head)
+    inverse = pick(mass == 0.0, 0.0, reciprocal(mass + exp2(sink - highest)))
+    for peer, total, decay in zip(peers, totals, decays, strict=True):
+        store(share_at(config, peer, head), pick(merges_means(config), total, 1.0) * decay * inverse, when=number == head)
+    return head, (number == head) & (first == 0), (highest + log2(mass)) * math.log(2)
