@@ -21,9 +21,7 @@ NOTE_BYTES = HEADS * 4 + 32  # beside each slot: a float for each head, three ba
 MOST_PARTS = 4  # blocks that can share one token's tiles; a merge holds all their parts of four heads in registers
 FEWEST_HEADS = 32  # with fewer, most of each product would be padding
 
-# An H100's microseconds, and its rate of reading scattered rows.
-LAUNCH, PER_ITEM, PER_TILE, MERGE = 3.5, 1.0, 0.72, 3.0
-BYTES_PER_MICROSECOND = 2.5e6
+LAUNCH, PER_ITEM, PER_TILE, MERGE = 3.5, 1.0, 0.72, 3.0  # microseconds, measured on an H200
 
 
 @dataclass(frozen=True)
@@ -90,18 +88,16 @@ def variants(shape: Shape, limits: Limits) -> tuple[WideConfig, ...]:
 
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
-    """One block for each SM, or clusters if they all run at once."""
+    """One block for each SM, or a cluster for each item. Reading the rows may take longer, but then it does for every plan."""
     items = work.tokens * math.ceil(shape.heads / HEADS)
-    reading = work.tokens * sum(work.positions) * shape.dim * 2 / BYTES_PER_MICROSECOND
 
-    def microseconds(parts: int, rounds: int) -> float:
-        tiles = sum(math.ceil(positions / (TILE * parts)) for positions in work.positions)
-        return LAUNCH + max(reading, rounds * (PER_ITEM + tiles * PER_TILE)) + MERGE * (parts > 1)
+    def per_item(parts: int) -> float:
+        return PER_ITEM + PER_TILE * sum(math.ceil(positions / (TILE * parts)) for positions in work.positions)
 
     for config in variants(shape, device.limits):
-        if config.split:
-            sizes = [parts for parts, at_once in device.waves if 1 < parts <= MOST_PARTS and items <= at_once]
-            yield from (Plan(microseconds(parts, 1), config, parts) for parts in sizes)
-        else:
-            rounds = math.ceil(items / device.sm_count)
-            yield Plan(microseconds(1, rounds), config, most_blocks=device.sm_count)
+        if not config.split:
+            yield Plan(LAUNCH + math.ceil(items / device.sm_count) * per_item(1), config, most_blocks=device.sm_count)
+            continue
+        for parts, at_once in device.waves:
+            if 1 < parts <= MOST_PARTS:
+                yield Plan(math.ceil(items / at_once) * (LAUNCH + per_item(parts) + MERGE), config, parts)
