@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64
 
 from .arithmetic import shift_right
 from .asm import as_float, compute, registers, statement
@@ -79,11 +79,11 @@ def describe_matrix(address: Int32, leading_bytes: int, stride_bytes: int, swizz
 
 
 def multiply_in_group(
-    kind: str, sums: Sequence[Float32] | int, a: Int64 | Sequence[Int32], b: Int64, transposed: bool = False, keep: Any = True
+    kind: str, sums: Sequence[Float32] | int, a: Int64 | Sequence[Int32], b: Int64, transposed: bool = False
 ) -> list[Float32]:
     """Start sums [64, n] + a [64, 16] @ b [16, n] in a warpgroup. Needs sm_90a.
 
-    `sums` is n / 2 registers, or the number n to start from zero; they are also dropped unless `keep`. `a` is four registers
+    `sums` is n / 2 registers, or the number n to start from zero. `a` is four registers
     or a descriptor. In memory the 16 summed values are contiguous, or with `transposed` b's n values are.
     Nothing may touch the result before `await_products`.
     """
@@ -91,10 +91,10 @@ def multiply_in_group(
     count = sums // 2 if isinstance(sums, int) else len(old)
     first, in_memory = count + len(old), isinstance(a, Int64)
     operands = [a, b] if in_memory else [*a, b]
-    flag = f"${first + len(operands)}" if isinstance(keep, Boolean) else str(int(keep and bool(old)))
+    flag = int(bool(old))
     factors = f"${first}, ${first + 1}, {flag}, 1, 1, 0" if in_memory else f"{registers(first, 4)}, ${first + 4}, {flag}, 1, 1"
     text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {registers(0, count)}, {factors}, {int(transposed)};"
-    return statement(text, *old, *operands, *[keep] * isinstance(keep, Boolean), results=[Float32] * count, tied=len(old))
+    return statement(text, *old, *operands, results=[Float32] * count, tied=len(old))
 
 
 def begin_products() -> None:
