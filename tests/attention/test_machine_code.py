@@ -70,5 +70,5 @@ def test_tuned_kernels_neither_spill_nor_serialise(model, tmp_path):
 
 def test_a_kernel_short_of_registers_is_caught(tmp_path):
     widest = decode.variants(TUNED["v32"]._shape(), LIMITS[ARCH])[-1]
-    starved = replace(widest, schedule=replace(widest.schedule, registers=(88, 136, 144)))
+    starved = replace(widest, schedule=replace(widest.schedule, registers=((88, 136, 144),) * 2))
     assert faults([starved], tmp_path) == {starved: {"spilled", "serialised"}}

@@ -19,11 +19,6 @@ def warp() -> Int32:
     return thread() >> 5
 
 
-def sm_count() -> Int32:
-    """At least the number of SMs: good for a guess only."""
-    return statement("mov.u32 $0, %nsmid;", results=[Int32], pure=True)[0]
-
-
 def sync_warp() -> None:
     cute.arch.sync_warp()
 

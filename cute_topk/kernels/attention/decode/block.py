@@ -44,10 +44,8 @@ def find_token(arguments: Arguments) -> Int32:
     return token
 
 
-def find_task(config: DecodeConfig, arguments: Arguments, token: Int32, cluster: Int32 | None = None) -> Task:
-    """That of this cluster, or of the one with this number along x."""
-    number = (cluster_number() if cluster is None else cluster) >> _folded_bits(arguments)
-    group = divide_small(arguments.heads, arguments.first.kv_heads)
+def find_task(config: DecodeConfig, arguments: Arguments, token: Int32) -> Task:
+    number, group = cluster_number() >> _folded_bits(arguments), divide_small(arguments.heads, arguments.first.kv_heads)
     blocks_per_group = divide(group + (config.heads - 1), config.heads)
     kv_head = divide_small(number, blocks_per_group)
     skipped = (number - kv_head * blocks_per_group) * config.heads

@@ -14,7 +14,10 @@ from .tuning import GENERATIONS, Generation
 
 DIMS, VALUE_DIMS = (64, 128, 192, 256, 512, 576), (64, 128, 256, 512)  # eight warps share the values evenly, 16 channels at a time
 STAGES = range(6, 1, -1)  # as many as fit; two let a copy overlap the arithmetic
+FEW_HEADS = 16  # up to here one token is all latency, which earns a kernel for the largest cluster alone
 MLA_CHANNELS = 576 + 512  # what `Costs` are for; half of a tile's time goes with the channels
+PER_BLOCK = 0.005  # microseconds: of two clusters that are otherwise as good, the smaller is faster
+KNOWN_CLUSTER_GAIN = 0.3  # microseconds that a kernel compiled for its cluster size saves
 SHARPNESS = 6  # of the soft maximum over the limits: where two are close, both are felt
 
 
@@ -32,15 +35,15 @@ def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
     if limits.arch not in GENERATIONS or not _applies(shape):
         return ()
     storage, kind = replace(shape.sources[0], kv_heads=1), {"float16": "f16", "bfloat16": "bf16"}[shape.dtype]
-    found = []
+    found, group = [], shape.heads // shape.sources[0].kv_heads
     for heads, (schedule, _) in GENERATIONS[limits.arch].blocks.items():
         depths = (DecodeConfig(kind, storage, shape.dim, shape.value_dim, len(shape.sources), heads, n, schedule) for n in STAGES)
         found += [config for config in depths if config.shared_bytes <= limits.block_shared_bytes][:1]
-        if heads >= shape.heads // shape.sources[0].kv_heads:
+        if heads >= group:
             break
-    if found and len(found) <= 2:  # with few heads, one token is all latency, and a known cluster size spares the merge its loops
+    if found and group <= FEW_HEADS:
         found.append(replace(found[0], cluster=found[0].largest_cluster))
-    return tuple(found)
+    return tuple(config for config in found if limits.wgmma or config.holds_query)
 
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
@@ -59,10 +62,8 @@ def estimate(generation: Generation, config: DecodeConfig, shape: Shape, device:
     tiles = sum(max(1, round(count / TILE)) for count in work.positions)  # a few positions past a whole tile are most often padding
     tile_bytes, clusters = TILE * sum(config.row.pieces), work.tokens * config.blocks_per_token(shape)
     tile = max(costs.tile * (1 + (config.dim + config.value_dim) / MLA_CHANNELS) / 2, tile_bytes / generation.sm_bytes_per_us)
-    overhead, waves = (
-        costs.start + costs.merge * math.log2(cluster) * (config.cluster is None),
-        math.ceil(clusters / dict(device.waves)[cluster]),
-    )
+    overhead = costs.overhead + PER_BLOCK * cluster - KNOWN_CLUSTER_GAIN * (config.cluster is not None)
+    waves = math.ceil(clusters / dict(device.waves)[cluster])
 
     block = (waves - 1) * overhead + (waves * math.ceil(tiles / cluster) - 1) * tile
     group = _in_busiest_group(device, clusters, cluster) * tiles * tile_bytes / generation.group_bytes_per_us

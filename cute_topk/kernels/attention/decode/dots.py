@@ -1,8 +1,7 @@
 """The dot products of a tile's keys with the query, dequantised exactly.
 
 A scale that is a power of two can multiply the keys in f16. Any other would be rounded there, which large logits magnify, so it
-multiplies a float32 partial sum. With fewer accumulators than scales, the next group continues a sum that has been multiplied by
-the old scale over the new one.
+multiplies a float32 sum instead.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -61,32 +60,47 @@ def dot_products(
     """The thread's share, numbered as the sums of a product. `scales` holds its two rows', or nothing."""
     keys = row_at(config, stage, warp_in_group() * 16 + (lane() & 15)) + (lane() >> 4) * 16
     groups = list(_groups(config))
-    if isinstance(query, Operand) and (config.row.exact_scales or not scales):
-        steps = [step for group in groups for step in _steps(config, keys, group, 0, scales)]
-        [sums] = multiply_by_group({}, steps, query, config.schedule.score_batch, nearly_done).values()
-        return scale_rows(sums, [row.power for row in scales]) if scales else sums
+    if not isinstance(query, Operand):
+        return _with_partial_sums(config, keys, groups, query, scales)
+    if scales and not config.row.exact_scales:
+        return _with_running_sums(config, keys, groups, query, scales, nearly_done)
+    steps = [step for group in groups for step in _steps(config, keys, group, 0, scales)]
+    [sums] = multiply_by_group({}, steps, query, config.schedule.score_batch, nearly_done).values()
+    return scale_rows(sums, [row.power for row in scales]) if scales else sums
 
-    chains = config.schedule.chains
+
+def _with_partial_sums(
+    config: DecodeConfig, keys: Int32, groups: list[Group], query: Fragments, scales: Sequence[RowScales]
+) -> list[Float32]:
+    """An accumulator for each group, two groups at a time."""
+    total: list[Float32] = []
+    for pair in (groups[first : first + 2] for first in range(0, len(groups), 2)):
+        turns = zip_longest(*[_steps(config, keys, group, chain, ()) for chain, group in enumerate(pair)])
+        sums = multiply_by_warp({}, [step for turn in turns for step in turn if step], query)
+        for chain, group in enumerate(pair):
+            part = sums[chain] if group.scale is None else scale_rows(sums[chain], [row.groups[group.scale] for row in scales])
+            total = list(map(add, total, part)) if total else part
+    return total
+
+
+def _with_running_sums(
+    config: DecodeConfig, keys: Int32, groups: list[Group], query: Operand, scales: Sequence[RowScales], nearly_done: Callable[[], None]
+) -> list[Float32]:
+    """A group continues an earlier group's sum, once that has been multiplied by the old scale over the new one."""
     owed: dict[int, list[Float32] | None] = {}  # for each accumulator, the scales that it has yet to be multiplied by
-    by_group = []
+    steps: list[Step] = []
     for number, group in enumerate(groups):
-        chain, steps = number % chains, _steps(config, keys, group, number % chains, ())
+        chain = number % config.schedule.chains
+        first, *rest = _steps(config, keys, group, chain, ())
         own = None if group.scale is None else [row.groups[group.scale] for row in scales]
         if before := owed.get(chain):
             own = own and [_as_divisor(scale, row) for scale, row in zip(own, scales, strict=True)]
-            ratios = [old * reciprocal(new) for old, new in zip(before, own, strict=True)] if own else before
-            steps[0] = steps[0]._replace(rescale=ratios)
+            first = first._replace(rescale=[old * reciprocal(new) for old, new in zip(before, own, strict=True)] if own else before)
         owed[chain] = own
-        by_group.append(steps)
-    if isinstance(query, Operand):
-        partial_sums = multiply_by_group(
-            {}, [step for steps in by_group for step in steps], query, config.schedule.score_batch, nearly_done
-        )
-    else:
-        rounds = [zip_longest(*by_group[first : first + chains]) for first in range(0, len(by_group), chains)]
-        partial_sums = multiply_by_warp({}, [step for turns in rounds for turn in turns for step in turn if step], query)
-    terms = [scale_rows(partial_sums[chain], own) if own else partial_sums[chain] for chain, own in owed.items()]
-    return [reduce(add, reversed(parts)) for parts in zip(*terms, strict=True)]
+        steps += [first, *rest]
+    sums = multiply_by_group({}, steps, query, config.schedule.score_batch, nearly_done)
+    terms = [scale_rows(sums[chain], own) if own else sums[chain] for chain, own in owed.items()]
+    return [reduce(add, parts) for parts in zip(*terms, strict=True)]
 
 
 def _groups(config: DecodeConfig) -> Iterator[Group]:

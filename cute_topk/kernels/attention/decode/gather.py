@@ -9,24 +9,13 @@ from itertools import accumulate
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from ...primitives.arithmetic import below, count_bits, divide, widen
-from ...primitives.cluster import await_barrier, cluster_rank, copy_bulk, expect_bytes, expect_copies, prefetch_bulk
+from ...primitives.arithmetic import below, count_bits, widen
+from ...primitives.cluster import arrive_in_cluster, await_barrier, cluster_rank, copy_bulk, expect_bytes, expect_copies
 from ...primitives.memory import copy_or_zero, prefetch, store
 from ...primitives.mma import publish_to_async_units
-from ...primitives.threads import (
-    any_at_named,
-    await_previous_kernel,
-    ballot,
-    elected,
-    from_lane,
-    lane,
-    sm_count,
-    sync_named,
-    sync_warp,
-    thread,
-)
+from ...primitives.threads import any_at_named, await_previous_kernel, ballot, elected, from_lane, lane, sync_named, sync_warp, thread
 from ..arguments import Arguments, Source
-from ..positions import Entries, find_bounds, find_entries, find_list, find_table_row, is_present, load_index, load_place
+from ..positions import Entries, find_bounds, find_list, find_table_row, is_present, load_index, load_place
 from .block import (
     BARRIERS_READY,
     GATHERERS,
@@ -41,7 +30,7 @@ from .block import (
     stage_of,
     warp_in_group,
 )
-from .layout import GRID_Y_BITS, TILE, WARPGROUP, DecodeConfig
+from .layout import TILE, WARPGROUP, DecodeConfig
 
 ALL_ROWS = 0xFFFF
 ROWS_AT_ONCE = 4  # whose addresses one lane collects before it copies them; 8 and 16 were slower
@@ -75,30 +64,12 @@ def gather(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
     indices = [
         [load_index(entries, _own_entry(config, start, step)) for step in (0, 1)] for entries, start in zip(lists, starts, strict=False)
     ]
+    arrive_in_cluster()
     sync_named(BARRIERS_READY, config.threads)
     tile = Int32(0)
     for source, entries, start, (index, next_index) in zip(sources, lists, starts, indices, strict=False):
         tile = _walk(config, source, task, find_bounds(entries, source, token), start, index, next_index, tile)
     _announce(config, _claim_stage(config, tile), Int32(NO_MORE_TILES), 0)
-    if not config.schedule.score_batch and config.cluster is None:  # blocks with many heads are not held up by memory
-        _prefetch_next_wave(config, arguments)
-
-
-@cute.jit
-def _prefetch_next_wave(config: DecodeConfig, arguments: Arguments) -> None:
-    """Blocks end together, and memory would idle while their successors start. So each asks for one successor's first rows."""
-    (x, y, _), width = cute.arch.block_idx(), cute.arch.grid_dim()[0]
-    if (blocks_in_cluster(config) == 1) & (width * arguments.tokens > sm_count()) & (arguments.tokens <= 1 << GRID_Y_BITS):
-        later = divide(x + sm_count(), width)
-        if y + later < arguments.tokens:
-            _prefetch_rows(config, arguments.first, find_task(config, arguments, y + later, x + sm_count() - later * width))
-
-
-def _prefetch_rows(config: DecodeConfig, source: Source, task: Task) -> None:
-    entries = find_entries(source, task.token)
-    place = load_place(entries, thread(), load_index(entries, thread()))
-    for address, size in zip(_locate(config, source, task, place.page, place.row), config.row.bulk_pieces, strict=False):
-        prefetch_bulk(address, size, when=is_present(entries, place))
 
 
 def _own_entry(config: DecodeConfig, start: Int32, steps: int = 0) -> Int32:
@@ -115,18 +86,23 @@ def _walk(
     while below(start, entries.count):
         present, addresses = is_present(entries, place), _locate(config, source, task, place.page, place.row)
         start += blocks_in_cluster(config) * (2 * TILE)
-        first, second = _holds_rows(present, 0), _holds_rows(present, 1)
-        for half in cutlass.range(1 - first, 1 + second, unroll=1):
-            _copy_tile(config, _claim_stage(config, tile), addresses, present, half)
-            tile += 1
-        place = load_place(entries, _own_entry(config, start), next_index)
-        next_index = load_index(entries, _own_entry(config, start, 1))
+        for half in cutlass.range(2, unroll=1):
+            if _is_worth_copying(present, half, tile):
+                _copy_tile(config, _claim_stage(config, tile), addresses, present, half)
+                tile += 1
+            if half == 0:
+                place = load_place(entries, _own_entry(config, start), next_index)
+                next_index = load_index(entries, _own_entry(config, start, 1))
     return tile
 
 
-def _holds_rows(present: Boolean, half: int) -> Int32:
-    """1 if the step's first or second tile does, else 0."""
-    return cute.arch.make_warp_uniform(Int32(any_at_named(GATHERERS, WARPGROUP, present & (lane() >> 4 == half))))
+@cute.jit
+def _is_worth_copying(present: Boolean, half: Int32, tile: Int32) -> Boolean:
+    """Whether the tile has any row. Nothing else can start before a block's first tile, so that one does not wait for the vote."""
+    wanted = Boolean(True)
+    if (tile > 0) | (half > 0):
+        wanted = any_at_named(GATHERERS, WARPGROUP, present & (lane() >> 4 == half))
+    return wanted
 
 
 def _locate(config: DecodeConfig, source: Source, task: Task, page: Int32, row: Int32) -> list[Int64]:

@@ -35,20 +35,20 @@ def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
     The cluster's barrier opens once every block can receive: its own barriers exist, and its scorers are done with the query.
     """
     token, role = find_token(arguments), cute.arch.make_warp_uniform(thread() >> 7)
+    registers = config.schedule.registers[config.sources - 1]
     prefetch_indices(config, arguments, token)
     admit_next_kernel()
     if role == 0:
-        set_registers(config.schedule.registers[0], REGISTERS_AT_LAUNCH)
-        arrive_in_cluster()
+        set_registers(registers[0], REGISTERS_AT_LAUNCH)
         gather(config, arguments, token)
         await_peers(config)
     elif role == 1:
         _make_barriers(config)
         prefetch_tables(config, arguments, token)
-        set_registers(config.schedule.registers[1], REGISTERS_AT_LAUNCH)
+        set_registers(registers[1], REGISTERS_AT_LAUNCH)
         score(config, arguments, find_task(config, arguments, token))
     else:
-        set_registers(config.schedule.registers[2], REGISTERS_AT_LAUNCH)
+        set_registers(registers[2], REGISTERS_AT_LAUNCH)
         arrive_in_cluster()
         task = find_task(config, arguments, token)
         stage_query(config, arguments, task)

@@ -14,6 +14,7 @@ from .tuning import Schedule
 TILE = 64  # rows: the M of one wgmma, or of one mma.sync in each of four warps
 WARPGROUP, VALUE_WARPS = 128, 8
 SLOTS = 2  # tiles whose weights exist at once: one being written, one being used
+QUERY_REGISTERS = 80  # with more, mma.sync is no faster and ptxas is apt to spill
 GRID_Y_BITS = 15  # grid_y must stay below 65536
 
 
@@ -53,7 +54,7 @@ class DecodeConfig(AttentionConfig):
     heads: int  # per block: 8, 16, 32 or 64
     stages: int
     schedule: Schedule
-    cluster: int | None = None  # a size that is known when compiling; otherwise each launch chooses one
+    cluster: int | None = None  # `largest_cluster`, if the kernel is compiled for that size alone; else each launch chooses
 
     @property
     def threads(self) -> int:
@@ -89,6 +90,16 @@ class DecodeConfig(AttentionConfig):
     def octets(self) -> int:
         """Groups of 8 heads: the N of one mma.sync."""
         return self.heads // 8
+
+    @property
+    def has_few_heads(self) -> bool:
+        """Whether the value warps have registers to spare."""
+        return not self.schedule.value_batch
+
+    @property
+    def holds_query(self) -> bool:
+        """Whether the scorers keep the query in registers and use mma.sync, which is quicker than wgmma to a tile's last product."""
+        return self.has_few_heads and self.query_channels * self.heads // 64 <= QUERY_REGISTERS
 
     def needs_remainder(self, span: Span) -> bool:
         """Whether a float16 query meets these keys as two bfloat16 terms, the second holding the bits that the first lacks."""

@@ -4,11 +4,10 @@ The value warps cut their sums into parcels, in the output's type, and push each
 scorers work out every block's share of the whole. A block waits for all that is sent to it, so none ends while it is being written to.
 """
 
-from itertools import chain
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from ...primitives.arithmetic import clamp, divide, divide_small, pick, widen
 from ...primitives.cluster import await_barrier, cluster_rank, expect_bytes, in_block, send
@@ -69,7 +68,7 @@ def plan_route(config: DecodeConfig, arguments: Arguments, task: Task, deal: Dea
         owner = parcel * deal.inverse >> 16
         target = _item_at(config, (parcel - owner * deal.count) * size + cluster_rank(), lane() & 3, column.pair)
         addresses = [in_block(target, owner), in_block(barrier, owner)]
-        targets.append(addresses if config.schedule.score_batch else pin(addresses))
+        targets.append(pin(addresses) if config.has_few_heads else addresses)
     return Route(deal, columns, targets, _find_spot(config, arguments, task, deal, _first_parcel(config)))
 
 
@@ -81,12 +80,33 @@ def merge(config: DecodeConfig, arguments: Arguments, task: Task, route: Route, 
         _keep_items(config, route, items)
     else:
         _send_items(config, route, items)
-    sync_named(SHARES_READY, 3 * WARPGROUP)
     await_barrier(_inbox_barrier(config), 0, "cluster")
+    if const_expr(config.cluster):
+        _write_only_spot(config, arguments, route.spot)
+    else:
+        _write_spots(config, arguments, task, route)
 
+
+def _write_only_spot(config: DecodeConfig, arguments: Arguments, spot: Spot) -> None:
+    """A large cluster of known size leaves a thread one spot, and needs no loop. The parcels tend to arrive before the shares."""
+    parts = [_load_part(config, spot, sender) for sender in range(config.largest_cluster)]
+    sync_named(SHARES_READY, 3 * WARPGROUP)
+    sums = [Float32(0.0)] * (2 * config.octets)
+    for sender, part in enumerate(parts):
+        sums = _add_part(config, spot, sender, part, sums)
+    _store_sums(config, arguments, spot, sums)
+
+
+@cute.jit
+def _write_spots(config: DecodeConfig, arguments: Arguments, task: Task, route: Route) -> None:
+    """Blocks are added in order, so the result does not depend on timing."""
+    sync_named(SHARES_READY, 3 * WARPGROUP)
     deal, first, spot = route.deal, _first_parcel(config), route.spot
     while first < deal.owned:
-        _write_spot(config, arguments, spot)
+        sums = [Float32(0.0)] * (2 * config.octets)
+        for sender in cutlass.range(blocks_in_cluster(config), unroll=max(2, 4 // config.octets)):
+            sums = _add_part(config, spot, sender, _load_part(config, spot, sender), sums)
+        _store_sums(config, arguments, spot, sums)
         first += 4 * VALUE_WARPS // _warps_per_parcel(config)
         if first < deal.owned:
             spot = _find_spot(config, arguments, task, deal, first)
@@ -152,20 +172,18 @@ def _find_spot(config: DecodeConfig, arguments: Arguments, task: Task, deal: Dea
     return Spot(pin(items), *pin([head, target, heads - head]))
 
 
-@cute.jit
-def _write_spot(config: DecodeConfig, arguments: Arguments, spot: Spot) -> None:
-    """Blocks are added in order, so the result does not depend on timing."""
-    sums = [Float32(0.0)] * (2 * config.octets)
-    for sender in cutlass.range(blocks_in_cluster(config), unroll=config.cluster or max(2, 8 // config.octets)):
-        sums = _add_sender(config, spot, sender, sums)
-    for word in cutlass.range_constexpr(config.octets):
-        head = _head_of_word(config, word)
-        store(spot.target + head * arguments.out.head_stride, pack(config.kind, sums[2 * word], sums[2 * word + 1]), when=head < spot.heads)
-
-
-def _add_sender(config: DecodeConfig, spot: Spot, sender: Int32, sums: list[Float32]) -> list[Float32]:
+def _load_part(config: DecodeConfig, spot: Spot, sender: Int32) -> list[Float32]:
     words = [word for item in spot.items for word in load_words(item + sender * config.parcel_bytes, config.octets // len(spot.items))]
-    first = share_at(config, sender, spot.first_head)
-    pairs = [load_words(first + _head_of_word(config, word) * 4, min(2, config.octets), Float32) for word in range(0, config.octets, 2)]
-    terms = [value * share for word, share in zip(words, chain(*pairs), strict=True) for value in unpack(config.kind, word)]
-    return [before + term for before, term in zip(sums, terms, strict=True)]
+    return [value for word in words for value in unpack(config.kind, word)]
+
+
+def _add_part(config: DecodeConfig, spot: Spot, sender: Int32, part: list[Float32], sums: list[Float32]) -> list[Float32]:
+    first, count = share_at(config, sender, spot.first_head), min(2, config.octets)
+    shares = [share for word in range(0, config.octets, 2) for share in load_words(first + _head_of_word(config, word) * 4, count, Float32)]
+    return [sums[number] + value * shares[number // 2] for number, value in enumerate(part)]
+
+
+def _store_sums(config: DecodeConfig, arguments: Arguments, spot: Spot, sums: list[Float32]) -> None:
+    for word in range(config.octets):
+        head = _head_of_word(config, word)
+        store(spot.target + head * arguments.out.head_stride, pack(config.kind, *sums[2 * word : 2 * word + 2]), when=head < spot.heads)

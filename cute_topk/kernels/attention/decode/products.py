@@ -46,7 +46,7 @@ class Step(NamedTuple):
     chain: int  # the accumulator that it adds to
     fetch: Callable[[], Any]
     convert: Callable[[Any], Iterable[Term]]
-    rescale: Sequence[Float32] | None = None  # first multiply the accumulator's two rows by these
+    rescale: Sequence[Float32] | None = None  # with `wgmma`: first multiply the accumulator's two rows by these
 
 
 class Operand(NamedTuple):
@@ -71,16 +71,12 @@ def multiply_by_warp(sums: Sums, steps: Sequence[Step], b: Fragments) -> Sums:
     """With `mma.sync`. Neighbouring steps on different accumulators take turns, so that no product waits for the one before."""
     sums = dict(sums)
     for turn in _cut(steps, lambda taken, step: len(taken) == 2 or step.chain == taken[0].chain):
-        for step in turn:
-            sums.setdefault(step.chain, [Float32(0)] * 4 * len(b[0]))
-            if step.rescale:
-                sums[step.chain] = scale_rows(sums[step.chain], step.rescale)
         for terms in zip_longest(*[step.convert(step.fetch()) for step in turn]):
             for step, term in zip(turn, terms, strict=True):
-                for octet, words in enumerate(b[term.k] if term else ()):
-                    part = slice(4 * octet, 4 * octet + 4)
-                    sums[step.chain] = list(sums[step.chain])
-                    sums[step.chain][part] = multiply_in_warp(term.kind, sums[step.chain][part], term.a, words)
+                if term:
+                    old = sums.get(step.chain) or [Float32(0)] * 4 * len(b[0])
+                    new = [multiply_in_warp(term.kind, old[4 * octet :][:4], term.a, words) for octet, words in enumerate(b[term.k])]
+                    sums[step.chain] = [value for values in new for value in values]
     return sums
 
 

@@ -53,7 +53,7 @@ def stage_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
         store(shared(offsets.units + head * 4), scale * inverse, when=lane() & lanes - 1 == 0)
     store(shared(offsets.tops + own * 4), LOWEST, when=own < config.heads)
     store(shared(offsets.sinks + own * 4), sink * LOG2_E, when=own < config.heads)
-    if config.schedule.score_batch:
+    if not config.holds_query:
         publish_to_async_units()
     arrive_named(QUERY_READY, 3 * WARPGROUP)
 

@@ -45,7 +45,7 @@ def exchange_statistics(config: DecodeConfig, arguments: Arguments, task: Task, 
         store(_statistics_at(config, 0, head), top, total, when=thread() < WARPGROUP + config.heads)
         sync_named(SCORERS, WARPGROUP)
     else:
-        if const_expr(config.schedule.score_batch):
+        if const_expr(not config.holds_query):
             await_cluster()
         _send_statistics(config, head, top, total, barrier)
         expect_bytes(barrier, size * (config.heads * 8), when=thread() == WARPGROUP)

@@ -54,7 +54,7 @@ def score(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     totals.fill(0.0)
     sync_named(QUERY_READY, 3 * WARPGROUP)
     query: Any = Operand(shared(config.offsets.query), config.query_pitch, config.heads)
-    if const_expr(not config.schedule.score_batch):
+    if const_expr(config.holds_query):
         query = load_fragments(query, config.query_channels)
         sync_named(SCORERS, WARPGROUP)  # ends the reads; a releasing arrival would too, but takes a microsecond
         arrive_in_cluster()
@@ -70,7 +70,7 @@ def score(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
         mask = await_tile(config, tile)
     _hand_over(config, tile - 1, held)
 
-    if const_expr(config.schedule.score_batch):
+    if const_expr(not config.holds_query):
         arrive_in_cluster()
     head, total = _reduce_rows(config, _as_list(totals), add)
     if merges_means(config):

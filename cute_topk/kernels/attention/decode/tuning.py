@@ -1,26 +1,28 @@
-"""Every measured choice of the decode kernel, in one table per GPU generation. Imports no compiler."""
+"""The decode kernel's measured choices, in one table per GPU generation. Imports no compiler."""
 
 from dataclasses import dataclass, replace
+
+Registers = tuple[int, int, int]
+"""For a thread that gathers, scores, and sums values. With the last counted twice they make 512."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """How a block with some number of heads does its arithmetic."""
+    """How a block with some number of heads does its arithmetic. tests/attention/test_machine_code.py tells whether it fits."""
 
-    registers: tuple[int, int, int]  # for a thread that gathers, scores, and sums values; with the last twice they make 512
-    score_batch: int  # loads of keys whose wgmma products are started together; 0: mma.sync, with the query in registers
-    value_batch: int  # the same for values
-    chains: int  # accumulators that the groups of a key's channels take turns on
+    registers: tuple[Registers, Registers]  # with one source, and with two
+    score_batch: int  # loads of keys whose wgmma products are started together
+    value_batch: int  # the same for values; 0: mma.sync
+    chains: int  # wgmma accumulators that a key's scale groups take turns on; with fewer than groups, some are rescaled on the way
     lags: bool = False  # if the next tile is there, the value warps are held back until its dot products are done
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Microseconds that such a block takes when memory keeps up, for 576 key and 512 value channels."""
+    """The microseconds that such a block takes when memory keeps up, for 576 key and 512 value channels."""
 
-    start: float  # from the launch until the first tile has landed, and writing the result
+    overhead: float  # until the first tile has landed, and after the last
     tile: float
-    merge: float  # more for each doubling of the cluster
 
 
 @dataclass(frozen=True)
@@ -31,18 +33,19 @@ class Generation:
     memory_bytes_per_us: float
 
 
+# The costs and rates are fitted to an H200, over 1 to 128 tokens, 8 to 128 heads and five cache layouts. They err by about 6%.
 HOPPER = Generation(
     blocks={
-        8: (Schedule((56, 200, 128), score_batch=0, value_batch=0, chains=5), Costs(3.7, 0.9, 0.05)),
-        16: (Schedule((32, 208, 136), score_batch=0, value_batch=0, chains=4), Costs(4.0, 1.2, 0.15)),
-        32: (Schedule((56, 200, 128), score_batch=4, value_batch=2, chains=2, lags=True), Costs(5.0, 1.55, 0.3)),
-        64: (Schedule((32, 128, 176), score_batch=2, value_batch=1, chains=1, lags=True), Costs(7.0, 2.1, 0.4)),
+        8: (Schedule(((56, 184, 136), (56, 184, 136)), score_batch=4, value_batch=0, chains=5), Costs(3.9, 1.15)),
+        16: (Schedule(((56, 184, 136), (56, 184, 136)), score_batch=4, value_batch=0, chains=5), Costs(4.4, 1.39)),
+        32: (Schedule(((56, 200, 128), (56, 200, 128)), score_batch=4, value_batch=2, chains=2, lags=True), Costs(6.6, 1.42)),
+        64: (Schedule(((24, 120, 184), (32, 128, 176)), score_batch=2, value_batch=1, chains=1, lags=True), Costs(8.5, 2.07)),
     },
-    sm_bytes_per_us=50e3,
-    group_bytes_per_us=650e3,
-    memory_bytes_per_us=3.7e6,
+    sm_bytes_per_us=48e3,
+    group_bytes_per_us=1030e3,
+    memory_bytes_per_us=3.9e6,
 )
-# Not measured: Hopper's blocks that need no wgmma, with the memory rate of a B200.
-BLACKWELL = replace(HOPPER, blocks={heads: HOPPER.blocks[heads] for heads in (8, 16)}, memory_bytes_per_us=7e6)
+# Not measured: Hopper's table with the memory rate of a B200. Only the blocks that need no wgmma are built.
+BLACKWELL = replace(HOPPER, memory_bytes_per_us=7e6)
 
 GENERATIONS = {"sm_90a": HOPPER, "sm_100a": BLACKWELL, "sm_103a": BLACKWELL}

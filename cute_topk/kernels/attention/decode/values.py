@@ -44,8 +44,9 @@ def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     usual, last = _spans(config, 0), _spans(config, VALUE_WARPS - 1)
     is_last = warp >= (4 if const_expr(config.schedule.value_batch) else VALUE_WARPS - 1)
     columns, deal = _describe_columns(config, warp, is_last), deal_parcels(config)
-    if const_expr(not config.schedule.score_batch):  # few heads leave the registers, and the time, to prepare the merge now
+    if const_expr(config.has_few_heads):  # done now, it costs registers and no time
         route = plan_route(config, arguments, task, deal, columns)
+    if const_expr(config.holds_query):
         await_peers(config)
     sums = cute.make_rmem_tensor(len(usual) * config.heads // 2, Float32)
     tiles = Int32(0)
@@ -59,8 +60,9 @@ def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
         last_slot = slot_of(tiles)
         await_barrier(barrier_at(config.offsets.weighed, last_slot), last_slot.parity)
         _rescale(config, last_slot, sums)
-    if const_expr(config.schedule.score_batch):
+    if const_expr(not config.has_few_heads):
         route = plan_route(config, arguments, task, deal, columns)
+    if const_expr(not config.holds_query):
         await_peers(config)
     merge(config, arguments, task, route, _finish_columns(config, arguments, task, columns, is_last, sums))
 
