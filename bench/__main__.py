@@ -1,4 +1,4 @@
-"""The command line: `python -m bench [SUITE ...]`, or `peers`, `report` or `plot`."""
+"""The command line: `python -m bench [SUITE ...]`, or `peers`, `tune`, `report` or `plot`."""
 
 import argparse
 import re
@@ -21,6 +21,7 @@ from .runner import run_suite, select_cells, warm_up
 from .suites import SUITES
 from .timing import GraphTimer
 from .topk import TopkCell
+from .tune import tuned_table
 
 DEFAULT_SUITES = ("topk", "attention")
 
@@ -103,7 +104,20 @@ def plot(arguments: Sequence[str]) -> int:
     return 0
 
 
-COMMANDS = {"peers": peers, "report": report, "plot": plot}
+def tune(arguments: Sequence[str]) -> int:
+    """Measure top-k's tuning table on this machine's GPU, and print it."""
+    parser = argparse.ArgumentParser(prog="python -m bench tune", description=tune.__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="each tries every field at a smaller and a larger value")
+    parser.add_argument("--quick", action="store_true", help="leave the fields that are compiled in")
+    options = parser.parse_args(arguments)
+    if not cute_topk.is_available():
+        parser.error("tuning needs a CUDA GPU that cute_topk supports, and there is none")
+    bench = Bench(torch.device("cuda", torch.cuda.current_device()), GraphTimer(), rates_of(torch.cuda.get_device_name()))
+    print("For cute_topk/kernels/topk/tuning.py:", *tuned_table(bench, options.rounds, options.quick), sep="\n")
+    return 0
+
+
+COMMANDS = {"peers": peers, "tune": tune, "report": report, "plot": plot}
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from cute_topk.kernels.topk.config import SAMPLE_VECTORS, SAMPLERS, SCRAMBLE
 from cute_topk.ops.topk_launch import fixed_seed
 
 from .comparison import OURS, Contender, Problem
@@ -16,6 +17,7 @@ from .scores import make_scores
 from .topk import TopkCell, TopkProblem
 
 SEED = 1
+DRAWS = (1, 2, 4, 8)
 UNPINNED = "random seed"
 ATTACKS = {  # what is added to each sampled score: far more than typical scores spread
     "blind": -64,  # the threshold is too low, and every other score survives it
@@ -23,9 +25,28 @@ ATTACKS = {  # what is added to each sampled score: far more than typical scores
 }
 
 
-def sampled(cell: TopkCell, device: torch.device) -> torch.Tensor:
-    """The positions that the kernel samples under `SEED`: int64 `[rows, samples]`."""
-    raise NotImplementedError("the sampled positions are not known yet")
+def sampled(length: int, dtype: torch.dtype, draws: int, seed: int) -> torch.Tensor:
+    """The positions that the kernel samples in an aligned row, as `[samplers, draws, scores]`: `kernels/topk/sample.py` on the host."""
+    word, taken = (1 << 32) - 1, 16 * SAMPLE_VECTORS // dtype.itemsize
+    section, bits = (length // taken - 2) // draws, SAMPLERS.bit_length() - 1
+    firsts = []
+    for stratum in range(SAMPLERS):
+        noise = (seed + stratum) * SCRAMBLE[0] & word
+        noise = (noise ^ noise >> 15) * SCRAMBLE[1]
+        for draw in range(draws):
+            point = stratum << 32 - bits | (noise * (2 * draw + 1) & word) >> bits
+            firsts.append((1 + draw * section + (point * section >> 32)) * taken)
+    return (torch.tensor(firsts)[:, None] + torch.arange(taken)).view(SAMPLERS, draws, taken)
+
+
+def attacked(scores: torch.Tensor, length: int, dtype: torch.dtype, attack: str, k: int) -> torch.Tensor:
+    """Changes in place what the kernel would sample under `SEED`, however many draws it takes."""
+    takes = [sampled(length, dtype, draws, SEED) for draws in DRAWS]
+    if attack == "decoy":  # one score for each sampler fills the top of the sample, and is fewer than k in all
+        takes = [positions[: k // (2 * len(DRAWS)), 0, 0] for positions in takes]
+    positions = torch.cat([positions.flatten() for positions in takes]).clamp(0, length - 1).unique()
+    scores[:, positions.to(scores.device)] += ATTACKS[attack]
+    return scores
 
 
 @dataclass(frozen=True)
@@ -36,8 +57,8 @@ class AdversaryCell(TopkCell):
 
 class AdversaryProblem(TopkProblem):
     def make_logits(self) -> torch.Tensor:
-        scores, positions = make_scores("typical", self.lens, self.cell.width), sampled(self.cell, self.lens.device)
-        return scores.scatter_(1, positions, scores.gather(1, positions) + ATTACKS[self.cell.data])
+        cell = self.cell
+        return attacked(make_scores("typical", self.lens, cell.width), cell.length, getattr(torch, cell.dtype), cell.data, cell.k)
 
     def contenders(self, peers: Peers | None) -> dict[str, Contender]:
         def pinned() -> torch.Tensor:

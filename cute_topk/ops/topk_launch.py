@@ -5,6 +5,7 @@ import functools
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
@@ -31,13 +32,15 @@ _overrides = _Overrides()
 
 def plan(signature: TopK, device: Device, problem: Problem) -> Callable[..., None]:
     """Returns the function that launches such a problem, flattened, on the current stream. This one has tensors or None for addresses."""
-    rows, width = problem.windows.rows, problem.windows.width
-    kernels = jit.kernels(signature, device)
-    choice = config.choose(tuple(kernels), device, rows, width, signature.k)  # type: ignore[arg-type]
-    if choice.list_bytes > workspace.MOST_LIST_BYTES:
-        choice = config.choose(tuple(kernels), device, rows, width, signature.k, may_deal=False)  # type: ignore[arg-type]
-    launch = functools.partial(kernels[choice.config], *choice.grid, choice.cluster)
-    fixed, list_bytes = (*shortcuts(problem), *choice.division), choice.list_bytes
+    kernels, windows = jit.kernels(signature, device), problem.windows
+    configs = cast(tuple[config.TopKConfig, ...], tuple(kernels))
+    choice = config.choose(configs, device, windows.rows, windows.width, signature.k, workspace.MOST_LIST_BYTES)
+    return launcher(kernels[choice.config], choice, device, problem)
+
+
+def launcher(kernel: jit.Launch, choice: config.Choice, device: Device, problem: Problem) -> Callable[..., None]:
+    launch, fixed = functools.partial(kernel, *choice.grid, choice.cluster), (*_shortcuts(problem), *choice.division)
+    rows, list_bytes = problem.windows.rows, choice.list_bytes
 
     def run(*scalars: int) -> None:
         seed = _random_bits(31) if _overrides.seed is None else _overrides.seed
@@ -47,7 +50,7 @@ def plan(signature: TopK, device: Device, problem: Problem) -> Callable[..., Non
     return run
 
 
-def shortcuts(problem: Problem) -> tuple[int, int]:
+def _shortcuts(problem: Problem) -> tuple[int, int]:
     """`Arguments.plain_lens_step` and `plain_output`: found here once, and not by every thread of every launch."""
     windows, outputs = problem.windows, problem.outputs
     plain_lens = windows.lens.address is not None and windows.starts.address is None and windows.next_n == windows.compress_ratio == 1

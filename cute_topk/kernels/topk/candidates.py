@@ -16,17 +16,17 @@ from ..primitives.threads import lane, thread, warp
 from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
-from .config import ENTRY_BYTES
+from .config import ENTRY_BYTES, RESIDENT_CHUNK
 from .scores import greatest_score, greatest_word, mask_bit, minus_infinity, reaching, unpacked
 from .stream import Chunks, Ring
 
 Visit = Callable[[Any, Float32, Int32], Any]
 
-_RESIDENT_SCORES = 16  # a thread's share of one chunk of a short row: 8K scores are then one chunk for each of 16 warps
 _LIST_BATCH = (0, 1, 64, 65)  # a thread's entries among a warp's 128: two aligned pairs
+LIST_BATCH_SIZE = 32 * len(_LIST_BATCH)
 
 
-class _ListBatch(Fixed):
+class ListBatch(Fixed):
     def __init__(self, block: Block, first: Int32, count: Int32) -> None:
         self.indices = [first + 2 * lane() + index for index in _LIST_BATCH]
         words = [word for index in self.indices[::2] for word in load_words(block.at.list + index * ENTRY_BYTES, 4)]
@@ -42,9 +42,9 @@ class Survivors(Fixed):
 
     @cute.jit
     def each_batch(self, visit: Callable[[Any], None], idle_warps: int = 0) -> None:
-        size = 32 * len(_LIST_BATCH)
+        size = LIST_BATCH_SIZE
         for first in range((warp() - idle_warps) * size, self.count, (self.block.config.warps - idle_warps) * size, unroll=1):
-            visit(_ListBatch(self.block, first, self.count))
+            visit(ListBatch(self.block, first, self.count))
 
     @cute.jit
     def fold(self, visit: Visit, state: Any) -> Any:
@@ -55,6 +55,17 @@ class Survivors(Fixed):
     def entry(self, index: Int32) -> tuple[Float32, Int32]:
         score, position = load_words(self.block.at.list + index * ENTRY_BYTES, 2)
         return as_float(score), position
+
+
+class EveryNth(Survivors):
+    """So many of the list's entries, evenly spaced."""
+
+    def __init__(self, block: Block, count: Int32, step: Int32) -> None:
+        super().__init__(block, count)
+        self.step = step
+
+    def entry(self, index: Int32) -> tuple[Float32, Int32]:
+        return super().entry(index * self.step)
 
 
 class ListOrRow(Survivors):
@@ -106,7 +117,7 @@ class ResidentRow(Fixed):
     """A short row, copied once to where the list would be."""
 
     def __init__(self, block: Block, job: Job) -> None:
-        self.block, self.length, self.chunks = block, job.length, Chunks(block, job, _RESIDENT_SCORES // block.config.vector_scores)
+        self.block, self.length, self.chunks = block, job.length, Chunks(block, job, RESIDENT_CHUNK // 32 // block.config.vector_scores)
         self.first_slot = block.at.list + lane() * 16
 
     @cute.jit

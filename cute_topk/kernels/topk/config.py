@@ -24,6 +24,9 @@ PLACES_AT = 4 * LARGEST_SAMPLED_K  # in the ring
 GATHERED_AT = PLACES_AT + 2 * (LARGEST_SAMPLED_K + FINALISTS)
 LOAD_UNIT = 1024  # scores; keeps the sum of all rows' lengths within 32 bits
 SCRAMBLE = (0x21F0AAAD, 0x735A2D97)  # the multipliers of the hash that places the samples
+_SPARSE_SHARE = 2 / 3  # of the SMs: with more rows, one block on each leaves too few spare to even out mixed lengths
+RESIDENT_CHUNK = 512  # scores of a short row that a warp takes at once: 8K are then one chunk for each of 16 warps
+_SHORTEST_SPAN = 15  # a draw is then at most an eighth of a row
 PHASES = ("started", "assigned", "sampled", "floor", "filtered", "merged", "threshold", "placed", "ranked", "written")
 
 
@@ -64,7 +67,6 @@ class TopKConfig(KernelConfig):
     vectors: int
     stages: int  # chunks that a warp has in flight
     capacity: int  # of the list; 0 in the kernel for large k, which has none
-    samples_first: bool = True
     timed: bool = False  # writes the clock to the trace after each phase
 
     @property
@@ -165,38 +167,38 @@ class Choice(NamedTuple):
 
 
 def choose(
-    configs: tuple[TopKConfig, ...], device: Device, rows: int, width: int, k: int, may_deal: bool = True, tiers: tuning.Table | None = None
+    configs: tuple[TopKConfig, ...], device: Device, rows: int, width: int, k: int, list_room: int, tiers: tuning.Table | None = None
 ) -> Choice:
-    """The first kernel that runs all rows in one wave, in the largest clusters that do. Without `may_deal` it needs no workspace."""
-    config = next((config for config in configs if rows <= config.per_sm * device.sm_count), None)
-    if config is None:
-        config = configs[min(1, len(configs) - 1)]
-    elif config.per_sm == 1 and len(configs) > 1 and 2 * rows > device.sm_count:
-        config = configs[1]  # too few blocks would be spare to even out rows of mixed lengths
+    """The first kernel that runs all rows in one wave, in the largest clusters that do. `list_room` limits its workspace."""
+    roomy = (config for config in configs if rows <= device.sm_count * (config.per_sm if config.per_sm > 1 else _SPARSE_SHARE))
+    config = next(roomy, configs[:2][-1])
     tier = next(tier for tier in tiers or tuning.table(device.limits.arch) if tier.blocks_per_sm == config.per_sm)
     division = _division(config, tier, k)
 
     cluster, wave = 1, config.per_sm * device.sm_count
     if config.teams and width > division.alone:
         cluster, wave = next(((size, count) for size, count in device.waves if count >= rows), (cluster, wave))
-    blocks, margin = cluster * wave, cluster * tier.deal_cost_bytes // config.score_bytes
-    if not (may_deal and config.capacity and rows < blocks and rows <= config.threads and width > max(margin, division.alone)):
-        return Choice(config, cluster * rows, cluster, division)
+    if cluster > 1:
+        division = division._replace(team_sample_span=_sample_span(config, k, tier.team_samples_in_top / cluster))
+
+    blocks = cluster * wave
     dealing = division._replace(
         quota=max(LARGEST_SAMPLED_K, k + HEADROOM),
+        deal_length=max(cluster * tier.deal_cost_bytes // config.score_bytes, division.alone),
         deal_slope=cluster / min(tier.readers, blocks),
-        deal_length=max(margin, division.alone),
         deal_rate=LOAD_UNIT * config.score_bytes / tier.share_bytes,
     )
-    return Choice(config, blocks, cluster, dealing)
+    choice = Choice(config, blocks, cluster, dealing)
+    may_deal = config.capacity and rows < blocks and rows <= config.threads and width > dealing.deal_length
+    return choice if may_deal and choice.list_bytes <= list_room else Choice(config, cluster * rows, cluster, division)
+
+
+def _sample_span(config: TopKConfig, k: int, samples_in_top: float) -> int:
+    return max(round(math.log2(SAMPLERS * SAMPLE_VECTORS * config.vector_scores * k / samples_in_top)), _SHORTEST_SPAN)
 
 
 def _division(config: TopKConfig, tier: tuning.Tier, k: int) -> Division:
-    def span(samples_in_top: int) -> int:
-        return round(math.log2(SAMPLERS * SAMPLE_VECTORS * config.vector_scores * k / samples_in_top)) if samples_in_top else 31
-
-    resident = config.capacity * ENTRY_BYTES // config.score_bytes - config.vector_scores  # less what misalignment may waste
+    resident = config.capacity * ENTRY_BYTES // config.score_bytes - RESIDENT_CHUNK  # less what misalignment may waste
     unsampled = min(tier.unsampled, resident) if config.capacity else 0
-    alone = max(tier.alone_bytes // config.score_bytes, unsampled, k)
-    spans = max(span(tier.samples_in_top), 14), max(span(tier.team_samples_in_top), 14)
-    return Division(unsampled, alone, *spans, tier.prefetched_bytes * config.modern, 0, 2**31 - 1, 0.0, 0.0)
+    alone, span = max(tier.alone_bytes // config.score_bytes, unsampled, k), _sample_span(config, k, tier.samples_in_top)
+    return Division(unsampled, alone, span, span, tier.prefetched_bytes * config.modern, 0, 2**31 - 1, 0.0, 0.0)

@@ -3,13 +3,13 @@
 from cutlass import Boolean, Int32, Int64, cute
 
 from ..primitives.arithmetic import join_words, smaller
-from ..primitives.memory import await_copies, commit_copies, copy_or_zero, fetch_add_global, load, load_words, store
+from ..primitives.memory import await_copies, commit_copies, copy_or_zero, fetch_add_global, load_words, store
 from ..primitives.threads import sync_block, thread
 from .arguments import Event
 from .assignment import Job
 from .block import Block
 from .config import ENTRY_BYTES
-from .survivors import make_room
+from .trimming import make_room
 
 
 def header_of(block: Block, job: Job) -> Int64:
@@ -17,20 +17,36 @@ def header_of(block: Block, job: Job) -> Int64:
     return block.headers + Int64(job.row * 8)
 
 
+def _joint_list(block: Block, job: Job) -> Int64:
+    return block.lists + Int64((block.index - job.part) * block.division.quota * ENTRY_BYTES)
+
+
 @cute.jit
 def merge(block: Block, job: Job, count: Int32) -> tuple[Boolean, Int32]:
-    """Returns whether this block was the last and, if so, how many entries its list now has."""
-    joint = block.lists + Int64((block.index - job.part) * block.division.quota * ENTRY_BYTES)
+    """Returns whether this block was the last, and how many entries there were by then. It has them all if they fit its list."""
     first, _ = _add_to_header(block, job, join_words(count, 0), "relaxed", block.at.job + 16)
     for i in range(thread(), count, block.threads, unroll=1):
-        store(joint + Int64((first + i) * ENTRY_BYTES), *load_words(block.at.list + i * ENTRY_BYTES, 2))
+        store(_joint_list(block, job) + Int64((first + i) * ENTRY_BYTES), *load_words(block.at.list + i * ENTRY_BYTES, 2))
     sync_block()
     total, arrived = _add_to_header(block, job, join_words(0, 1), "acq_rel", block.at.job + 24)
     last = arrived == job.parts - 1
     if last:
         store(header_of(block, job), 0, 0, when=thread() == 0)
-        count = _read_back(block, joint, total)
-    return last, count
+        _read(block, job, Int32(0), Int32(0), smaller(total, block.config.capacity))
+    return last, total
+
+
+@cute.jit
+def merge_rest(block: Block, job: Job, total: Int32) -> Int32:
+    """Read what did not fit, making room as often as it takes. Returns the list's length."""
+    block.note(Event.MERGED_IN_BATCHES)
+    count, taken = Int32(block.config.capacity), Int32(block.config.capacity)
+    while taken < total:
+        _, count = make_room(block, count)
+        batch = smaller(total - taken, block.config.capacity - count)
+        _read(block, job, count, taken, batch)
+        count, taken = count + batch, taken + batch
+    return count
 
 
 @cute.jit
@@ -43,18 +59,10 @@ def _add_to_header(block: Block, job: Job, amount: Int64, order: str, relay: Int
 
 
 @cute.jit
-def _read_back(block: Block, joint: Int64, total: Int32) -> Int32:
-    count, taken = Int32(0), Int32(0)
-    while taken < total:
-        if taken > 0:
-            block.note(Event.MERGED_IN_BATCHES)
-            make_room(block, count)
-            count = load(block.listed)
-        batch = smaller(total - taken, block.config.capacity - count)
-        for i in range(thread(), batch, block.threads, unroll=1):
-            copy_or_zero(block.at.list + (count + i) * ENTRY_BYTES, joint + Int64((taken + i) * ENTRY_BYTES), Boolean(True), ENTRY_BYTES)
-        commit_copies()
-        await_copies()
-        sync_block()
-        count, taken = count + batch, taken + batch
-    return count
+def _read(block: Block, job: Job, target: Int32, source: Int32, count: Int32) -> None:
+    for i in range(thread(), count, block.threads, unroll=1):
+        entry = _joint_list(block, job) + Int64((source + i) * ENTRY_BYTES)
+        copy_or_zero(block.at.list + (target + i) * ENTRY_BYTES, entry, Boolean(True), ENTRY_BYTES)
+    commit_copies()
+    await_copies()
+    sync_block()

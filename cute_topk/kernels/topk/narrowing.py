@@ -39,7 +39,7 @@ class Range(NamedTuple):
 
 
 @cute.jit
-def narrow(block: Block, team: Team, candidates: Any, span: Range, few: int, any_tie: bool = False) -> Range:
+def narrow(block: Block, team: Team, candidates: Any, span: Range, few: Any, any_tie: bool = False) -> Range:
     """Shrink the range until it has `few` members or they all win; with `any_tie`, also until they all have one score."""
     going = Boolean(True)
     while going:

@@ -5,12 +5,13 @@ in a trie: each prefix that occurs has one word, with a bit set for each way in 
 bits numbers the longer prefixes in order. Unlike a bucket sort, this takes as long for clustered winners as for scattered ones.
 """
 
+from itertools import accumulate
 from typing import Any
 
 from cutlass import Int32, Int64, Uint64, const_expr, cute, range_constexpr
 
 from ..primitives.arithmetic import count_bits, divide, larger, pick, top_bit
-from ..primitives.memory import load, load_if, load_words_if, set_bits, store
+from ..primitives.memory import load, load_if, load_words, reduce_into, store
 from ..primitives.threads import sync_block, thread
 from ..primitives.tracing import Fixed
 from .assignment import Job
@@ -23,7 +24,8 @@ from .team import WINNERS_BARRIER, Team
 
 _DIGIT_BITS = 5
 _ROOT_BITS = LARGEST_SAMPLED_K.bit_length() - 1  # prefixes this short are their own numbers
-_GROUP = 4  # winners that a thread handles side by side
+_LEVEL_BYTES = 4 * LARGEST_SAMPLED_K
+_GROUP = 2  # winners that a thread handles side by side
 
 
 @cute.jit
@@ -38,7 +40,8 @@ def put_in_order(block: Block, team: Team, job: Job, share: Share) -> Share:
     leads = Int32(team.rank) == team.leader
     if leads & (count > 0):
         trie = _Trie(block, job, count)
-        trie.clear()
+        trie.clear(0)
+        sync_block()
         if const_expr(team.possible):
             if team.size > 1:
                 team.await_gifts(WINNERS_BARRIER, count * 4)
@@ -47,23 +50,27 @@ def put_in_order(block: Block, team: Team, job: Job, share: Share) -> Share:
 
 
 class _Trie(Fixed):
-    """A thread keeps winners `thread + j * threads` in registers. The words and their running counts lie where the list was."""
+    """A thread keeps winners `thread + j * threads` in registers. Two levels' words and one's running counts lie where the list was."""
 
     def __init__(self, block: Block, job: Job, count: Int32) -> None:
         self.block, self.job, self.count = block, job, count
         self.items = LARGEST_SAMPLED_K // block.threads
-        self.words, self.counts = block.at.list, block.at.list + 4 * LARGEST_SAMPLED_K
+        self.counts = block.at.list + 2 * _LEVEL_BYTES
         self.position_bits = top_bit(job.length - 1 | 1) + 1
         self.score_bits = 0 if block.config.order == "index" else {"float32": 32, "float16": 19, "bfloat16": 16}[block.config.dtype]
         self.keys = cute.make_rmem_tensor(self.items, Int64 if self.score_bits else Int32)
         self.numbers = cute.make_rmem_tensor(self.items, Int32)
 
-    def clear(self) -> None:
-        for first in range(0, LARGEST_SAMPLED_K, 4 * self.block.threads):
-            store(self.words + (first + 4 * thread()) * 4, 0, 0, 0, 0)
+    def words(self, level: Any) -> Int32:
+        return self.block.at.list + (level & 1) * _LEVEL_BYTES
+
+    def clear(self, level: Any) -> None:
+        for first in range(0, _LEVEL_BYTES, 16 * self.block.threads):
+            store(self.words(level) + first + 16 * thread(), 0, 0, 0, 0)
 
     @cute.jit
     def sort(self, source: Int32) -> None:
+        """The first level's words must be clear."""
         bits = self.position_bits + self.score_bits
         levels = divide(larger(bits - _ROOT_BITS, 1) + _DIGIT_BITS - 1, _DIGIT_BITS)
         self.keys.fill(0)
@@ -72,14 +79,13 @@ class _Trie(Fixed):
         prefixes = Int32(1) << larger(bits - levels * _DIGIT_BITS, 0)
         for level in range(levels, unroll=1):
             shift = (levels - 1 - level) * _DIGIT_BITS
+            self._for_each(self._insert, self.words(level), shift)
             sync_block()
-            self._for_each(self._insert, shift)
+            self._count_bits(self.words(level), prefixes)
+            if shift > 0:
+                self.clear(level + 1)
             sync_block()
-            self._count_bits(prefixes)
-            sync_block()
-            self._for_each(self._descend, shift)
-            sync_block()
-            self.clear()
+            self._for_each(self._descend, self.words(level), shift)
             prefixes = self.count
         self._for_each(self._place)
         sync_block()
@@ -108,23 +114,33 @@ class _Trie(Fixed):
     def _digit(self, j: int, shift: Int32) -> Int32:
         return Int32(1) << (Int32(_shifted(self.keys[j], shift)) & 31)
 
-    def _insert(self, group: range, shift: Int32) -> None:
+    def _insert(self, group: range, words: Int32, shift: Int32) -> None:
+        """An absent winner sets no bit, in a word of its own."""
         for j in group:
-            set_bits(self.words + self.numbers[j] * 4, self._digit(j, shift), when=self._present(j))
+            present = self._present(j)
+            reduce_into(words + pick(present, self.numbers[j], thread()) * 4, pick(present, self._digit(j, shift), 0), "or.b32")
 
-    def _count_bits(self, prefixes: Int32) -> None:
-        first = thread() * self.items
-        vectors = [load_words_if(first + j < prefixes, self.words + (first + j) * 4, 4) for j in range(0, self.items, 4)]
-        counts = [count_bits(word) for vector in vectors for word in vector]
-        running = [running_total(self.block, sum(counts)) - sum(counts)]
-        for count in counts[:-1]:
-            running.append(running[-1] + count)
-        for j in range(0, self.items, 4):
-            store(self.counts + (first + j) * 4, *running[j : j + 4], when=first + j < prefixes)
+    @cute.jit
+    def _count_bits(self, words: Int32, prefixes: Int32) -> None:
+        first, running = thread() * self.items, [Int32(0)] * (self.items + 1)
+        if first < prefixes:
+            running = self._running_bits(words + first * 4)
+        before = running_total(self.block, running[-1]) - running[-1]
+        if first < prefixes:
+            self._store_counts(self.counts + first * 2, before, running)
 
-    def _descend(self, group: range, shift: Int32) -> None:
-        places = [pick(self._present(j), self.numbers[j], 0) * 4 for j in group]
-        loaded = [(load(self.counts + place), load(self.words + place)) for place in places]
+    def _running_bits(self, address: Int32) -> list[Int32]:
+        words = [word for offset in range(0, 4 * self.items, 16) for word in load_words(address + offset, 4)]
+        return list(accumulate(map(count_bits, words), initial=Int32(0)))
+
+    def _store_counts(self, address: Int32, before: Int32, running: list[Int32]) -> None:
+        pairs = [before * 0x10001 + running[j] + (running[j + 1] << 16) for j in range(0, self.items, 2)]
+        for j in range(0, len(pairs), 4):
+            store(address + 4 * j, *pairs[j : j + 4])
+
+    def _descend(self, group: range, words: Int32, shift: Int32) -> None:
+        numbers = [pick(self._present(j), self.numbers[j], 0) for j in group]
+        loaded = [(load(self.counts + number * 2, element="u16"), load(words + number * 4)) for number in numbers]
         for j, (before, word) in zip(group, loaded, strict=True):
             self.numbers[j] = before + count_bits(word & (self._digit(j, shift) - 1))
 

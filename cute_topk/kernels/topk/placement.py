@@ -20,7 +20,7 @@ from .scores import standing_of
 from .team import FINALISTS_BARRIER, Split, Team
 from .threshold import Bin
 
-_JUDGES = 8  # threads that count the rivals of one finalist, two each a turn
+_JUDGES = 8  # threads that count the rivals of one finalist, four each a turn
 
 
 class Share(NamedTuple):
@@ -116,15 +116,16 @@ def _rank_finalists(block: Block, team: Team, split: Split) -> None:
     for first in range((thread() & -32) // _JUDGES, split.members, block.threads // _JUDGES, unroll=1):
         low, high = load_words(block.at.finalists + (first + lane() // _JUDGES) * 8, 2)
         rank = Int32(0)
-        for rivals in range(block.at.finalists, block.at.finalists + split.members * 8, 16 * _JUDGES, unroll=1):
-            rank += _standing_above(join_words(low, high), load_words(rivals + judge * 16, 4))
+        for rivals in range(block.at.finalists, block.at.finalists + split.members * 8, 32 * _JUDGES, unroll=1):
+            rank += _standing_above(join_words(low, high), rivals + judge * 16)
         rank = _across_judges(rank)
         store(block.winners + (split.own_winners + rank) * 4, ~low, when=(rank < split.wanted) & (judge == 0))
     sync_block()
 
 
-def _standing_above(mine: Int64, words: list[Int32]) -> Int32:
-    return pick(join_words(*words[:2]) > mine, 1, 0) + pick(join_words(*words[2:]) > mine, 1, 0)
+def _standing_above(mine: Int64, rivals: Int32) -> Int32:
+    words = load_words(rivals, 4) + load_words(rivals + 16 * _JUDGES, 4)
+    return sum(pick(join_words(low, high) > mine, 1, 0) for low, high in zip(words[::2], words[1::2], strict=True))
 
 
 def _across_judges(count: Int32) -> Int32:

@@ -7,7 +7,7 @@ unlucky for long. A bad guess costs time and never changes the result.
 
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..primitives.arithmetic import (
     INT_MAX,
@@ -82,8 +82,7 @@ def draw(block: Block, job: Job, span: Int32, noise: Jitter) -> Draws:
         for n in range(draws.count, unroll=1):
             _fetch(block, job, draws, noise, n)
     commit_copies()
-    if const_expr(config.samples_first):
-        sync_block()  # or some samples would queue behind the other warps' far larger loads
+    sync_block()  # or some samples would queue behind the other warps' far larger loads
     return draws
 
 

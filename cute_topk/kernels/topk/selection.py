@@ -24,7 +24,7 @@ from .block import Block
 from .candidates import ListOrRow, ResidentRow, RowFrom, StreamedRow, Survivors
 from .config import FINALISTS, TEAM_BINS
 from .histogram import Scale, spread
-from .merge import header_of, merge
+from .merge import header_of, merge, merge_rest
 from .narrowing import Range, narrow
 from .ordering import put_in_order
 from .output import prefetch_table, write
@@ -35,6 +35,9 @@ from .stream import Ring
 from .survivors import Sieve, collect
 from .team import Split, Team
 from .threshold import Bin, any_will_do, in_resident_row, in_streamed_row, in_survivors, with_floor
+from .trimming import make_room
+
+_CROWD = 8192  # survivors in one bin, beyond which narrowing is quicker after each block has trimmed its list
 
 
 @cute.jit
@@ -43,7 +46,7 @@ def select(block: Block, job: Job, noise: Jitter, exchanges: Any) -> None:
 
     That puts them behind all the usual code, and a launch brings only a kernel's first 64 KiB into the instruction caches.
     """
-    found, count, resident = Bin.unknown(), job.length, job.length <= block.division.unsampled
+    assigned, found, count, resident = job, Bin.unknown(), job.length, job.length <= block.division.unsampled
     if job.length <= block.k:
         found = _take_all(block, job)
     elif resident:
@@ -56,11 +59,15 @@ def select(block: Block, job: Job, noise: Jitter, exchanges: Any) -> None:
         if settled:
             _finish(block, team, job, ListOrRow(block, job, count, resident), found.split, any_will_do(block, found.split, found.tied))
         else:
-            enough = found.split.members >= found.split.wanted
+            enough, crowded = found.split.members >= found.split.wanted, ~resident & (found.split.members > _CROWD)
             if ~enough:
                 count = _start_again(block, job)
+            elif ~resident & (count > block.config.capacity):
+                count = merge_rest(block, assigned, count)
+            if (crowded | ~enough) & (count > block.k + _CROWD // 2):
+                _, count = make_room(block, count)
             candidates = ListOrRow(block, job, count, resident)
-            _finish(block, team, job, candidates, *_narrow_and_place(block, team, candidates, found, enough))
+            _finish(block, team, job, candidates, *_narrow_and_place(block, team, candidates, found, enough & ~crowded))
 
 
 @cute.jit
@@ -138,7 +145,7 @@ def _from_survivors(block: Block, job: Job, noise: Jitter, exchanges: Any) -> tu
     block.mark("merged")
 
     found = Bin.unknown()
-    if job.part < job.parts:
+    if (job.part < job.parts) & (count <= block.config.capacity):
         survivors, scale = Survivors(block, count), survivors_scale(block)
         depth, found = in_survivors(block, team, survivors, scale, floor)
         block.mark("threshold")

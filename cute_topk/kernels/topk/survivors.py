@@ -1,7 +1,7 @@
 """Listing the scores that reach the floor, in one read of the row.
 
 The list always holds every score seen so far that stands at or above the floor. When it is full, the block keeps the best k or
-so, raises the floor to the least of them and goes on where it stopped.
+so (`trimming`), raises the floor to the least of them and goes on where it stopped.
 """
 
 from typing import NamedTuple
@@ -9,17 +9,14 @@ from typing import NamedTuple
 from cutlass import Boolean, Int32, Int64, cute
 
 from ..primitives.arithmetic import INT_MAX, count_bits, divide, pick, smaller
-from ..primitives.asm import as_float
-from ..primitives.memory import await_copies, fetch_add, fetch_add_apart, load, load_words_if, store
+from ..primitives.memory import await_copies, fetch_add_apart, load, store
 from ..primitives.threads import sync_block, thread
 from .arguments import Event
 from .block import Block
-from .candidates import Survivors
-from .config import ENTRY_BYTES, FINALISTS
-from .narrowing import Range, narrow
-from .scores import NAN_KEY, bound_above, exceeding, key_in, position_in, standing_of
+from .config import ENTRY_BYTES
+from .scores import NAN_KEY, bound_above, exceeding, key_in, position_in
 from .stream import Chunks, Cursor, Ring
-from .team import Team
+from .trimming import make_room
 
 _COPIED_AT_ONCE = 4
 _STOPPED = 1 << 30  # a chunk beyond any row
@@ -72,7 +69,7 @@ def collect(block: Block, ring: Ring, start: tuple[Cursor, Int32], sieve: Sieve,
         full = count > room
         if full:
             block.note(Event.LIST_FULL)
-            sieve = Sieve.at(make_room(block, load(block.list_end)), ring.chunks)
+            sieve = Sieve.at(make_room(block, load(block.list_end))[0], ring.chunks)
     return count
 
 
@@ -103,18 +100,3 @@ def _copy_some(entries: Int32, chunks: Chunks, cursor: Cursor, first: Int32) -> 
     offsets = [(n & -chunks.vector_scores) * 31 + n for n in numbers]
     for n, offset, stored in zip(numbers, offsets, [chunks.stored(cursor.slot, offset) for offset in offsets], strict=True):
         store(entries + n * ENTRY_BYTES, chunks.widened(stored), chunks.first_position(cursor.chunk) + offset)
-
-
-@cute.jit
-def make_room(block: Block, count: Int32) -> Int64:
-    """Keep the best k of the list's entries and at most FINALISTS more. Returns a standing that just those reach."""
-    floor = narrow(block, Team(block), Survivors(block, count), Range.everything(block.k), FINALISTS).low
-    store(block.listed, 0, when=thread() == 0)
-    for first in range(0, count, block.threads, unroll=1):
-        index = first + thread()
-        bits, position = load_words_if(index < count, block.at.list + index * ENTRY_BYTES, 2)
-        sync_block()  # entries only move down, to places that have been read by now
-        if (index < count) & (standing_of(as_float(bits), position) >= floor):
-            store(block.at.list + fetch_add(block.listed, 1) * ENTRY_BYTES, bits, position)
-    sync_block()
-    return floor

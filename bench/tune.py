@@ -1,0 +1,126 @@
+"""Regenerates top-k's tuning table. From the table that the GPU has now, it keeps changing the one field that gains the most."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from cute_topk import jit
+from cute_topk.kernels.contract import Column, Device, KernelConfig, Limits, flatten
+from cute_topk.kernels.topk import config, tuning
+from cute_topk.kernels.topk.arguments import Matrix, OnNan, Outputs, Problem, Windows
+from cute_topk.kernels.topk.tuning import Table, Tier
+from cute_topk.ops import topk_launch, workspace
+
+from .comparison import Bench, Contender, compare
+from .peers import Peers
+from .topk import MAIN, TopkCell, TopkProblem
+
+LEAST_GAIN = 0.005  # about the noise in a mean over a tier's cells
+COMPILED = {"threads": (256, 512), "vectors": (2, 4), "stages": (2, 3, 4)}
+SCALED = (
+    *("unsampled", "alone_bytes", "samples_in_top", "team_samples_in_top"),
+    *("prefetched_bytes", "readers", "deal_cost_bytes", "share_bytes"),
+)
+# None is a length of the benchmark, so that its figures stay a fair test of the table.
+WORKLOADS = (
+    *((length, "equal", "typical") for length in (7_000, 12_000, 20_000, 90_000, 600_000)),
+    (300_000, "equal", "runs"),
+    (900_000, "mixed", "typical"),
+)
+WIDTH = 900_000
+
+
+@dataclass(frozen=True)
+class _Kernels:
+    """A signature for any configurations."""
+
+    configs: tuple[KernelConfig, ...]
+
+    def _variants(self, limits: Limits) -> tuple[KernelConfig, ...]:
+        return self.configs
+
+
+@dataclass(frozen=True)
+class TuningCell(TopkCell):
+    """Its contenders are tables."""
+
+    tables: tuple[Table, ...] = ()
+
+    def problem(self, seed: int, device: torch.device) -> TopkProblem:
+        return _TuningProblem(self, device)
+
+    def choice(self, table: Table, device: Device) -> config.Choice:
+        configs = config.variants(self.dtype, self.k, None, device.limits, table)
+        return config.choose(configs, device, self.rows, self.width, self.k, workspace.MOST_LIST_BYTES, table)
+
+
+class _TuningProblem(TopkProblem):
+    cell: TuningCell
+
+    def contenders(self, peers: Peers | None) -> dict[str, Contender]:
+        return {str(number): self._contender(table) for number, table in enumerate(self.cell.tables)}
+
+    def _contender(self, table: Table) -> Contender:
+        cell, device, none = self.cell, _described(self.logits.device), Column(None, 0)
+        logits, out = (Matrix(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize) for tensor in (self.logits, self.out))
+        windows = Windows(logits, cell.rows, cell.width, Column(self.lens.data_ptr(), 4), none, none, 1, -1, 1)
+        outputs = Outputs(out, 0, -1, none, Matrix(*none), 0, 0, 1, 1, none, Matrix(*none), Matrix(*none), 0)
+        problem, choice = Problem(windows, cell.k, OnNan.LARGEST.value, outputs), cell.choice(table, device)
+        run = topk_launch.launcher(jit.kernels(_Kernels((choice.config,)), device)[choice.config], choice, device, problem)
+        scalars = [scalar or 0 for scalar in flatten(problem)]
+
+        def call() -> torch.Tensor:
+            run(*scalars)
+            return self.out
+
+        return Contender(call, self.is_selection)
+
+
+def _described(place: torch.device) -> Device:
+    device = jit.device_of(torch.empty(0, device=place))
+    if device is None:
+        raise ValueError(f"tuning needs a GPU, got {place}")
+    return device
+
+
+def neighbours(tier: Tier, quick: bool) -> Iterator[Tier]:
+    """The tier with one field changed."""
+    for name in SCALED:
+        if value := getattr(tier, name):
+            unit = 16 if name.endswith("_bytes") else 1
+            yield from (replace(tier, **{name: max(round(value * factor / unit), 1) * unit}) for factor in (2 / 3, 3 / 2))
+    for name, values in () if quick else COMPILED.items():
+        yield from (replace(tier, **{name: value}) for value in values if value != getattr(tier, name))
+
+
+def _row_counts(tier: Tier, device: Device) -> list[int]:
+    shares = (0, 0.05, 0.15, 0.4, 0.6) if tier.blocks_per_sm == 1 else (tier.blocks_per_sm - 0.9, tier.blocks_per_sm - 0.2)
+    return [max(round(share * device.sm_count), 1) for share in shares]
+
+
+def _mean_times(tables: Sequence[Table], rows: Sequence[int], bench: Bench) -> list[float]:
+    device = _described(bench.device)
+    shapes = [(*kind, count, length, WIDTH, lens, data) for kind in MAIN for count in rows for length, lens, data in WORKLOADS]
+    cells = [TuningCell("tune", *shape, tuple(tables)) for shape in shapes]
+    jit.kernels(_Kernels(tuple({cell.choice(table, device).config: None for cell in cells for table in tables})), device)
+    records = list(compare(cells, bench))
+    if failed := [record for record in records if not record.right]:
+        raise ValueError(f"{failed[0].cell} went wrong while tuning: {failed[0].error or failed[0].wrong}")
+    return [statistics.geometric_mean(record.us[str(number)] for record in records) for number in range(len(tables))]
+
+
+def tuned_table(bench: Bench, rounds: int, quick: bool) -> Table:
+    device = _described(bench.device)
+    table = tuning.table(device.limits.arch)
+    for index in range(len(table)):
+        for _ in range(rounds):
+            tables = [table, *((*table[:index], tier, *table[index + 1 :]) for tier in neighbours(table[index], quick))]
+            times = _mean_times(tables, _row_counts(table[index], device), bench)
+            best = min(range(len(tables)), key=times.__getitem__)
+            print(f"{times[0]:.2f} µs with {table[index]}\n{times[best]:.2f} µs with {tables[best][index]}", flush=True)
+            if times[best] > times[0] * (1 - LEAST_GAIN):
+                break
+            table = tables[best]
+    return table
