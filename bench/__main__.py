@@ -1,4 +1,4 @@
-"""The command line: `python -m bench [SUITE ...]`, or `peers`, `tune`, `report` or `plot`."""
+"""The command line: `python -m bench [SUITE ...]`, or `peers`, `phases`, `tune`, `report` or `plot`."""
 
 import argparse
 import re
@@ -15,8 +15,9 @@ from .comparison import Bench
 from .floor import rates_of
 from .peers import Peers
 from .peers.build import REPOSITORY, build_peers
+from .phases import phase_table
 from .plot import draw
-from .report import rewrite_pages, write_gpu_pages
+from .report import markdown, rewrite_pages, write_gpu_pages
 from .runner import run_suite, select_cells, warm_up
 from .suites import SUITES
 from .timing import GraphTimer
@@ -117,7 +118,17 @@ def tune(arguments: Sequence[str]) -> int:
     return 0
 
 
-COMMANDS = {"peers": peers, "tune": tune, "report": report, "plot": plot}
+def phases(arguments: Sequence[str]) -> int:
+    """Print where top-k's time goes, by the clock of the block that ends last."""
+    parser = argparse.ArgumentParser(prog="python -m bench phases", description=phases.__doc__)
+    parser.parse_args(arguments)
+    if not cute_topk.is_available():
+        parser.error("timing needs a CUDA GPU that cute_topk supports, and there is none")
+    print(f"{torch.cuda.get_device_name()}, cycles\n\n{markdown(phase_table(torch.device('cuda', torch.cuda.current_device())))}")
+    return 0
+
+
+COMMANDS = {"peers": peers, "phases": phases, "tune": tune, "report": report, "plot": plot}
 
 
 def main(arguments: Sequence[str]) -> int:

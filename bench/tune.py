@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from cute_topk import jit
-from cute_topk.kernels.contract import Column, Device, KernelConfig, Limits, flatten
-from cute_topk.kernels.topk import config, tuning
-from cute_topk.kernels.topk.arguments import Matrix, OnNan, Outputs, Problem, Windows
+from cute_topk.kernels.contract import Device
+from cute_topk.kernels.topk import tuning
 from cute_topk.kernels.topk.tuning import Table, Tier
-from cute_topk.ops import topk_launch, workspace
 
 from .comparison import Bench, Contender, compare
+from .forced import build, call_with, choice_for, described
 from .peers import Peers
 from .topk import MAIN, TopkCell, TopkProblem
 
@@ -33,16 +31,6 @@ WIDTH = 900_000
 
 
 @dataclass(frozen=True)
-class _Kernels:
-    """A signature for any configurations."""
-
-    configs: tuple[KernelConfig, ...]
-
-    def _variants(self, limits: Limits) -> tuple[KernelConfig, ...]:
-        return self.configs
-
-
-@dataclass(frozen=True)
 class TuningCell(TopkCell):
     """Its contenders are tables."""
 
@@ -51,38 +39,13 @@ class TuningCell(TopkCell):
     def problem(self, seed: int, device: torch.device) -> TopkProblem:
         return _TuningProblem(self, device)
 
-    def choice(self, table: Table, device: Device) -> config.Choice:
-        configs = config.variants(self.dtype, self.k, None, device.limits, table)
-        return config.choose(configs, device, self.rows, self.width, self.k, workspace.MOST_LIST_BYTES, table)
-
 
 class _TuningProblem(TopkProblem):
     cell: TuningCell
 
     def contenders(self, peers: Peers | None) -> dict[str, Contender]:
-        return {str(number): self._contender(table) for number, table in enumerate(self.cell.tables)}
-
-    def _contender(self, table: Table) -> Contender:
-        cell, device, none = self.cell, _described(self.logits.device), Column(None, 0)
-        logits, out = (Matrix(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize) for tensor in (self.logits, self.out))
-        windows = Windows(logits, cell.rows, cell.width, Column(self.lens.data_ptr(), 4), none, none, 1, -1, 1)
-        outputs = Outputs(out, 0, -1, none, Matrix(*none), 0, 0, 1, 1, none, Matrix(*none), Matrix(*none), 0)
-        problem, choice = Problem(windows, cell.k, OnNan.LARGEST.value, outputs), cell.choice(table, device)
-        run = topk_launch.launcher(jit.kernels(_Kernels((choice.config,)), device)[choice.config], choice, device, problem)
-        scalars = [scalar or 0 for scalar in flatten(problem)]
-
-        def call() -> torch.Tensor:
-            run(*scalars)
-            return self.out
-
-        return Contender(call, self.is_selection)
-
-
-def _described(place: torch.device) -> Device:
-    device = jit.device_of(torch.empty(0, device=place))
-    if device is None:
-        raise ValueError(f"tuning needs a GPU, got {place}")
-    return device
+        choices = (choice_for(self.cell, described(self.logits.device), table) for table in self.cell.tables)
+        return {str(number): Contender(call_with(self, choice), self.is_selection) for number, choice in enumerate(choices)}
 
 
 def neighbours(tier: Tier, quick: bool) -> Iterator[Tier]:
@@ -101,10 +64,10 @@ def _row_counts(tier: Tier, device: Device) -> list[int]:
 
 
 def _mean_times(tables: Sequence[Table], rows: Sequence[int], bench: Bench) -> list[float]:
-    device = _described(bench.device)
+    device = described(bench.device)
     shapes = [(*kind, count, length, WIDTH, lens, data) for kind in MAIN for count in rows for length, lens, data in WORKLOADS]
     cells = [TuningCell("tune", *shape, tuple(tables)) for shape in shapes]
-    jit.kernels(_Kernels(tuple({cell.choice(table, device).config: None for cell in cells for table in tables})), device)
+    build((choice_for(cell, device, table) for cell in cells for table in tables), device)
     records = list(compare(cells, bench))
     if failed := [record for record in records if not record.right]:
         raise ValueError(f"{failed[0].cell} went wrong while tuning: {failed[0].error or failed[0].wrong}")
@@ -112,7 +75,7 @@ def _mean_times(tables: Sequence[Table], rows: Sequence[int], bench: Bench) -> l
 
 
 def tuned_table(bench: Bench, rounds: int, quick: bool) -> Table:
-    device = _described(bench.device)
+    device = described(bench.device)
     table = tuning.table(device.limits.arch)
     for index in range(len(table)):
         for _ in range(rounds):

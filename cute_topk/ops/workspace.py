@@ -4,7 +4,7 @@ Two launches that may overlap must never share it. So each stream has its own fo
 own, since a graph may be replayed on any stream beside anything else.
 
 *Headers* must be zero when a launch begins, and the launch leaves them so. They come from a small slab that is zeroed once.
-*Lists* need no preparation, so PyTorch's allocator can lend them: in a graph, from the graph's own pool.
+*Lists* need no preparation. The first streams keep theirs; for the others and for graphs, PyTorch's allocator lends them.
 """
 
 import threading
@@ -19,6 +19,7 @@ HEADER_BYTES = 8  # for each row
 MOST_ROWS = 512
 MOST_LIST_BYTES = 12 << 20  # a launch that would need more does not deal its blocks
 _SLAB_BYTES = 4 << 20  # serves 4,000 captured launches of 128 rows; later ones zero their headers in the graph
+_PER_THREAD_STREAM = 2  # one handle for a different stream in each thread, so it keeps nothing
 _KEPT_STREAMS = 2  # with the slab, 28 MiB; eager calls on further streams borrow their lists
 
 
@@ -32,11 +33,11 @@ class _Pool:
     """One GPU's slab, and the workspaces that its streams keep."""
 
     def __init__(self, device: Device) -> None:
-        self.place = torch.device("cuda", device.index) if torch.cuda.is_available() else torch.device("cpu")
+        self.device, self.place = device, torch.device("cuda", device.index)
         self.next_header = jit.allocate_zeroed(device, _SLAB_BYTES)
         self.slab_end = self.next_header + _SLAB_BYTES
         self.kept: dict[int, Workspace] = {}
-        self.stream_headers: dict[int, int] = {}
+        self.stream_headers = {_PER_THREAD_STREAM: 0}
 
     def new_headers(self, rows: int) -> int:
         """0 once the slab is used up."""
@@ -46,11 +47,8 @@ class _Pool:
         self.next_header = end
         return address
 
-    def new_lists(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self.place)
-
     def borrow(self, headers: int, rows: int, list_bytes: int) -> Workspace:
-        lists = self.new_lists(list_bytes)
+        lists = torch.empty(list_bytes, dtype=torch.uint8, device=self.place)
         if headers:
             return Workspace(headers, lists.data_ptr(), (lists,))
         zeros = torch.zeros(rows * HEADER_BYTES, dtype=torch.uint8, device=self.place)
@@ -62,8 +60,8 @@ class _Pool:
         headers = self.stream_headers[stream]
         if not headers or len(self.kept) >= _KEPT_STREAMS:
             return self.borrow(headers, rows, list_bytes)
-        lists = self.new_lists(MOST_LIST_BYTES)
-        return self.kept.setdefault(stream, Workspace(headers, lists.data_ptr(), (lists,)))
+        # Not from PyTorch, whose allocator may just now be drawing on some graph's pool.
+        return self.kept.setdefault(stream, Workspace(headers, jit.allocate_zeroed(self.device, MOST_LIST_BYTES), ()))
 
 
 _pools: dict[int, _Pool] = {}
@@ -72,7 +70,8 @@ _lock = threading.Lock()
 
 def acquire(device: Device, rows: int, list_bytes: int) -> Workspace:
     """A workspace for one launch on the device's current stream."""
-    capturing, stream, pool = jit.is_capturing(device), jit.current_stream(device), _pools.get(device.index)
+    stream, pool = jit.current_stream(device), _pools.get(device.index)
+    capturing = stream != 0 and jit.is_capturing(device)  # the default stream cannot be captured, and asking takes 0.7 µs
     if pool is not None and not capturing and stream in pool.kept:
         return pool.kept[stream]
     with _lock:

@@ -1,11 +1,14 @@
 from dataclasses import asdict, replace
 
 import pytest
+import torch
 
 from bench import tune
 from bench.comparison import Bench
 from bench.floor import Rates
+from bench.phases import durations
 from cute_topk.kernels.topk import tuning
+from cute_topk.kernels.topk.config import PHASES
 
 from .tiny import cpu_bench
 
@@ -30,5 +33,12 @@ def test_the_fastest_neighbour_is_kept(gpu, monkeypatch):
     monkeypatch.setattr(tune, "SCALED", ["unsampled"])
     monkeypatch.setattr(tune, "_row_counts", lambda tier, device: [2])
     bench = Bench(gpu, lambda contenders: [5.0, 6.0, 4.0], Rates(1e3, 1e6))
-    start = tuning.table(tune._described(gpu).limits.arch)
+    start = tuning.table(tune.described(gpu).limits.arch)
     assert tune.tuned_table(bench, 1, quick=True) == tuple(replace(tier, unsampled=tier.unsampled * 3 // 2) for tier in start)
+
+
+def test_phases_are_those_of_the_slowest_block_across_a_wrap_of_the_clock():
+    clocks = torch.zeros(1, 2, len(PHASES), dtype=torch.int32)
+    clocks[0, 0, 0], clocks[0, 0, -1] = 5, 55
+    clocks[0, 1, 0], clocks[0, 1, 1], clocks[0, 1, -1] = 2**31 - 10, -(2**31) + 20, -(2**31) + 90
+    assert durations(clocks) == {PHASES[1]: 30, PHASES[-1]: 70}

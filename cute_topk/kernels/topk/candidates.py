@@ -7,6 +7,7 @@ The rare paths go one score at a time: `fold(visit, state)` threads a state thro
 from collections.abc import Callable
 from typing import Any
 
+import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
 from ..primitives.arithmetic import pick
@@ -43,12 +44,12 @@ class Survivors(Fixed):
     @cute.jit
     def each_batch(self, visit: Callable[[Any], None], idle_warps: int = 0) -> None:
         size = LIST_BATCH_SIZE
-        for first in range((warp() - idle_warps) * size, self.count, (self.block.config.warps - idle_warps) * size, unroll=1):
+        for first in cutlass.range((warp() - idle_warps) * size, self.count, (self.block.config.warps - idle_warps) * size, unroll=1):
             visit(ListBatch(self.block, first, self.count))
 
     @cute.jit
     def fold(self, visit: Visit, state: Any) -> Any:
-        for index in range(thread(), self.count, self.block.threads, unroll=1):
+        for index in cutlass.range(thread(), self.count, self.block.threads, unroll=1):
             state = visit(state, *self.entry(index))
         return state
 
@@ -123,7 +124,7 @@ class ResidentRow(Fixed):
     @cute.jit
     def copy(self) -> None:
         chunks, warps = self.chunks, self.block.config.warps
-        for chunk in range(warp(), chunks.whole, warps, unroll=1):
+        for chunk in cutlass.range(warp(), chunks.whole, warps, unroll=1):
             chunks.fetch(chunk, self.first_slot + chunk * chunks.bytes)
         if (chunks.whole < chunks.count) & ((chunks.whole & warps - 1) == warp()):
             chunks.fetch_last(self.first_slot + chunks.whole * chunks.bytes)
@@ -145,7 +146,7 @@ class ResidentRow(Fixed):
 
     @cute.jit
     def each_batch(self, visit: Callable[[Any], None]) -> None:
-        for chunk in range(warp(), self.chunks.count, self.block.config.warps, unroll=1):
+        for chunk in cutlass.range(warp(), self.chunks.count, self.block.config.warps, unroll=1):
             visit(_RowBatch(self.block, self.chunks, chunk, self.first_slot + chunk * self.chunks.bytes))
 
 
@@ -155,7 +156,7 @@ class StreamedRow(Fixed):
     def __init__(self, block: Block, job: Job) -> None:
         self.block, self.ring = block, Ring(block, job)
 
-    def each_batch(self, visit: Callable[[Any], None]) -> None:
+    def each_batch(self, visit: Callable[[Any], Any]) -> None:
         self._each_chunk(lambda state, batch: visit(batch) or state, Int32(0))
 
     def fold(self, visit: Visit, state: Any, lower: Float32) -> Any:

@@ -27,6 +27,7 @@ SCRAMBLE = (0x21F0AAAD, 0x735A2D97)  # the multipliers of the hash that places t
 _SPARSE_SHARE = 2 / 3  # of the SMs: with more rows, one block on each leaves too few spare to even out mixed lengths
 RESIDENT_CHUNK = 512  # scores of a short row that a warp takes at once: 8K are then one chunk for each of 16 warps
 _SHORTEST_SPAN = 15  # a draw is then at most an eighth of a row
+_SHORTEST_SAMPLED = 4096  # scores: every sampler needs a stratum
 PHASES = ("started", "assigned", "sampled", "floor", "filtered", "merged", "threshold", "placed", "ranked", "written")
 
 
@@ -199,6 +200,6 @@ def _sample_span(config: TopKConfig, k: int, samples_in_top: float) -> int:
 
 def _division(config: TopKConfig, tier: tuning.Tier, k: int) -> Division:
     resident = config.capacity * ENTRY_BYTES // config.score_bytes - RESIDENT_CHUNK  # less what misalignment may waste
-    unsampled = min(tier.unsampled, resident) if config.capacity else 0
+    unsampled = min(max(tier.unsampled, _SHORTEST_SAMPLED), resident) if config.capacity else 0
     alone, span = max(tier.alone_bytes // config.score_bytes, unsampled, k), _sample_span(config, k, tier.samples_in_top)
     return Division(unsampled, alone, span, span, tier.prefetched_bytes * config.modern, 0, 2**31 - 1, 0.0, 0.0)

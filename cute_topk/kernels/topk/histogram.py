@@ -79,7 +79,7 @@ def _sync(block: Block, warps: int) -> None:
         sync_named(_SAMPLERS_BARRIER, 32 * warps)
 
 
-def spread(block: Block, least: Float32, greatest: Float32, warps: int) -> list[Float32]:
+def spread(block: Block, least: Float32, greatest: Float32, warps: int) -> tuple[Float32, Float32]:
     """The least and the greatest ordinary score of the first warps' threads. Includes a barrier among those."""
 
     def mirrored(bits: Int32) -> Int32:
@@ -92,7 +92,7 @@ def spread(block: Block, least: Float32, greatest: Float32, warps: int) -> list[
     store(block.at.spreads + warp() * 8, across_warp(low, "min.s32"), across_warp(high, "max.s32"), when=lane() == 0)
     _sync(block, warps)
     low, high = load_words(block.at.spreads + (thread() & warps - 1) * 8, 2)
-    return [as_float(mirrored(across_warp(low, "min.s32"))), as_float(mirrored(across_warp(high, "max.s32")))]
+    return as_float(mirrored(across_warp(low, "min.s32"))), as_float(mirrored(across_warp(high, "max.s32")))
 
 
 def running_total(block: Block, value: Int32, warps: int | None = None) -> Int32:

@@ -1,5 +1,6 @@
 """Joining the lists of dealt blocks. Each adds its own to the workspace, and the last to do so reads them all. None waits."""
 
+import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from ..primitives.arithmetic import join_words, smaller
@@ -25,7 +26,7 @@ def _joint_list(block: Block, job: Job) -> Int64:
 def merge(block: Block, job: Job, count: Int32) -> tuple[Boolean, Int32]:
     """Returns whether this block was the last, and how many entries there were by then. It has them all if they fit its list."""
     first, _ = _add_to_header(block, job, join_words(count, 0), "relaxed", block.at.job + 16)
-    for i in range(thread(), count, block.threads, unroll=1):
+    for i in cutlass.range(thread(), count, block.threads, unroll=1):
         store(_joint_list(block, job) + Int64((first + i) * ENTRY_BYTES), *load_words(block.at.list + i * ENTRY_BYTES, 2))
     sync_block()
     total, arrived = _add_to_header(block, job, join_words(0, 1), "acq_rel", block.at.job + 24)
@@ -60,7 +61,7 @@ def _add_to_header(block: Block, job: Job, amount: Int64, order: str, relay: Int
 
 @cute.jit
 def _read(block: Block, job: Job, target: Int32, source: Int32, count: Int32) -> None:
-    for i in range(thread(), count, block.threads, unroll=1):
+    for i in cutlass.range(thread(), count, block.threads, unroll=1):
         entry = _joint_list(block, job) + Int64((source + i) * ENTRY_BYTES)
         copy_or_zero(block.at.list + (target + i) * ENTRY_BYTES, entry, Boolean(True), ENTRY_BYTES)
     commit_copies()

@@ -59,7 +59,8 @@ def _tightened(team: Team, candidates: Any, span: Range) -> Range:
         member = span.holds(standing)
         return pick(member & (standing < ends[0]), standing, ends[0]), pick(member & (standing > ends[1]), standing, ends[1])
 
-    return Range(*team.extremes(*candidates.fold(visit, (Int64(_HIGHEST), Int64(-_HIGHEST)))), span.split)
+    low, high = team.extremes(*candidates.fold(visit, (Int64(_HIGHEST), Int64(-_HIGHEST))))
+    return Range(low, high, span.split)
 
 
 def _divided(block: Block, team: Team, candidates: Any, span: Range) -> Range:

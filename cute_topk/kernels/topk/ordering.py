@@ -8,7 +8,8 @@ bits numbers the longer prefixes in order. Unlike a bucket sort, this takes as l
 from itertools import accumulate
 from typing import Any
 
-from cutlass import Int32, Int64, Uint64, const_expr, cute, range_constexpr
+import cutlass
+from cutlass import Int32, Int64, Uint64, cute, range_constexpr
 
 from ..primitives.arithmetic import count_bits, divide, larger, pick, top_bit
 from ..primitives.memory import load, load_if, load_words, reduce_into, store
@@ -32,19 +33,17 @@ _GROUP = 2  # winners that a thread handles side by side
 def put_in_order(block: Block, team: Team, job: Job, share: Share) -> Share:
     """Afterwards the leader has the whole row, and the others nothing."""
     source, count = block.winners, pick(job.length < block.k, job.length, block.k)
-    if const_expr(team.possible):
-        if team.size > 1:
-            source = block.winners + GATHERED_AT
-            for i in range(thread(), share.count, block.threads, unroll=1):
-                team.give_leader(source + (share.first + i) * 4, WINNERS_BARRIER, load(block.winners + i * 4))
+    if team.together:
+        source = block.winners + GATHERED_AT
+        for i in cutlass.range(thread(), share.count, block.threads, unroll=1):
+            team.give_leader(source + (share.first + i) * 4, WINNERS_BARRIER, load(block.winners + i * 4))
     leads = Int32(team.rank) == team.leader
     if leads & (count > 0):
         trie = _Trie(block, job, count)
         trie.clear(0)
         sync_block()
-        if const_expr(team.possible):
-            if team.size > 1:
-                team.await_gifts(WINNERS_BARRIER, count * 4)
+        if team.together:
+            team.await_gifts(WINNERS_BARRIER, count * 4)
         trie.sort(source)
     return Share(Int32(0), pick(leads, block.k, 0))
 
@@ -77,7 +76,7 @@ class _Trie(Fixed):
         self.numbers.fill(0)
         self._for_each(self._load, source, levels * _DIGIT_BITS)
         prefixes = Int32(1) << larger(bits - levels * _DIGIT_BITS, 0)
-        for level in range(levels, unroll=1):
+        for level in cutlass.range(levels, unroll=1):
             shift = (levels - 1 - level) * _DIGIT_BITS
             self._for_each(self._insert, self.words(level), shift)
             sync_block()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from ..primitives.arithmetic import INT_MAX, INT_MIN, below, divide, pick, smaller, widen
@@ -40,7 +41,7 @@ def write(block: Block, job: Job, share: Share, spoiled: Boolean) -> None:
     outputs = block.problem.outputs
     if (block.plain_output != 0) & ~spoiled:
         target = _slot(outputs.indices, job.row, share.first + thread(), 4)
-        for i in range(thread(), share.count, 2 * block.threads, unroll=1):
+        for i in cutlass.range(thread(), share.count, 2 * block.threads, unroll=1):
             both = i + block.threads < share.count
             first, second = load(block.winners + i * 4), load_if(both, block.winners + (i + block.threads) * 4, 0)
             store(target, first)
@@ -49,7 +50,7 @@ def write(block: Block, job: Job, share: Share, spoiled: Boolean) -> None:
     else:
         table, width = _table_row(outputs, job.row)
         offset = load_wide_column(outputs.offsets, job.row)
-        for i in range(thread(), share.count, _GROUP * block.threads, unroll=1):
+        for i in cutlass.range(thread(), share.count, _GROUP * block.threads, unroll=1):
             _write_group(block, job, share, i, spoiled, table, width, offset)
 
 

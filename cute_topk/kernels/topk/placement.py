@@ -7,6 +7,7 @@ team's leader, which ranks them and puts those that win after its own.
 from functools import partial
 from typing import Any, NamedTuple
 
+import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from ..primitives.arithmetic import INT_MIN, clamp, count_bits, join_words, pick, smaller
@@ -86,9 +87,9 @@ def _place_one(block: Block, team: Team, span: Range, unranked: Boolean, state: 
 def _place_member(block: Block, team: Team, split: Split, unranked: Boolean, index: Int32, standing: Int64) -> None:
     place, words = split.earlier_members + index, (Int32(standing), Int32(standing >> 32))
     store(block.winners + (split.own_winners + index) * 4, ~words[0], when=unranked & (place < split.wanted))
-    store(block.at.finalists + place * 8, *words, when=~unranked & (team.size == 1))
+    store(block.at.finalists + place * 8, *words, when=~unranked & ~team.together)
     if const_expr(team.possible):
-        team.give_leader(block.at.finalists + place * 8, FINALISTS_BARRIER, *words, when=~unranked & (team.size > 1))
+        team.give_leader(block.at.finalists + place * 8, FINALISTS_BARRIER, *words, when=~unranked & team.together)
 
 
 @cute.jit
@@ -109,14 +110,13 @@ def settle(block: Block, team: Team, split: Split, unranked: Boolean) -> Share:
 
 @cute.jit
 def _rank_finalists(block: Block, team: Team, split: Split) -> None:
-    if const_expr(team.possible):
-        if team.size > 1:
-            team.await_gifts(FINALISTS_BARRIER, split.members * 8)
+    if team.together:
+        team.await_gifts(FINALISTS_BARRIER, split.members * 8)
     judge = thread() & _JUDGES - 1
-    for first in range((thread() & -32) // _JUDGES, split.members, block.threads // _JUDGES, unroll=1):
+    for first in cutlass.range((thread() & -32) // _JUDGES, split.members, block.threads // _JUDGES, unroll=1):
         low, high = load_words(block.at.finalists + (first + lane() // _JUDGES) * 8, 2)
         rank = Int32(0)
-        for rivals in range(block.at.finalists, block.at.finalists + split.members * 8, 32 * _JUDGES, unroll=1):
+        for rivals in cutlass.range(block.at.finalists, block.at.finalists + split.members * 8, 32 * _JUDGES, unroll=1):
             rank += _standing_above(join_words(low, high), rivals + judge * 16)
         rank = _across_judges(rank)
         store(block.winners + (split.own_winners + rank) * 4, ~low, when=(rank < split.wanted) & (judge == 0))

@@ -7,6 +7,7 @@ unlucky for long. A bad guess costs time and never changes the result.
 
 from typing import NamedTuple
 
+import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..primitives.arithmetic import (
@@ -79,7 +80,7 @@ def draw(block: Block, job: Job, span: Int32, noise: Jitter) -> Draws:
     if thread() < SAMPLERS:
         halvings = smaller(top_bit((job.length - 1) >> span) + 1, config.most_draws.bit_length() - 1)
         draws = Draws(Int32(1) << halvings, (divide(job.length, _TAKEN_BYTES // config.score_bytes) - 2) >> halvings)
-        for n in range(draws.count, unroll=1):
+        for n in cutlass.range(draws.count, unroll=1):
             _fetch(block, job, draws, noise, n)
     commit_copies()
     sync_block()  # or some samples would queue behind the other warps' far larger loads
@@ -127,7 +128,8 @@ def estimate(block: Block, job: Job, noise: Jitter, draws: Draws, ring: Ring) ->
 
 def survivors_scale(block: Block) -> Scale:
     """From the floor to a score that the k-th is rarely above."""
-    return Scale(*load_words(block.at.guess + _SCALE, 4, Float32)[:3], TEAM_BINS - 2)
+    width, inverse, origin, _ = load_words(block.at.guess + _SCALE, 4, Float32)
+    return Scale(width, inverse, origin, TEAM_BINS - 2)
 
 
 def _safe_rank(mean: Float32) -> Int32:
@@ -163,7 +165,7 @@ def _count_samples(block: Block, job: Job, noise: Jitter, draws: Draws, later_gr
     sync_warp()
     bests, first = greatest_word(dtype, _taken(block, Int32(0))), _single(block, noise, Int32(0))
     single = first
-    for n in range(1, draws.count, unroll=1):
+    for n in cutlass.range(1, draws.count, unroll=1):
         bests, single = greatest_word(dtype, [*_taken(block, n), bests]), greater(single, _single(block, noise, n))
     best = greatest_score(dtype, bests)
     block.mark("sampled")

@@ -12,7 +12,8 @@ They are then put in order, if the caller asked for one (`ordering`), and writte
 
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, const_expr, cute
+import cutlass
+from cutlass import Boolean, Float32, Int32, cute
 
 from ..primitives.arithmetic import pick
 from ..primitives.cluster import await_cluster
@@ -91,9 +92,9 @@ def select_many(block: Block, job: Job, exchanges: Any) -> None:
 @cute.jit
 def _take_all(block: Block, job: Job) -> Bin:
     """Places the row's positions and then empty slots, as k winners above an empty bin."""
-    for i in range(thread(), block.k, block.threads, unroll=1):
+    for i in cutlass.range(thread(), block.k, block.threads, unroll=1):
         store(block.winners + i * 4, pick(i < job.length, i, -1))
-    return Bin.unknown()._replace(split=Split(*[Int32(0)] * 4, block.k, Int32(0)), counted=Boolean(True))
+    return Bin.unknown()._replace(split=Split.uncounted(Int32(0))._replace(members=Int32(0), own_winners=block.k), counted=Boolean(True))
 
 
 def _finish(block: Block, team: Team, job: Job, candidates: Any, split: Split, unranked: Boolean) -> None:
@@ -128,7 +129,7 @@ def _place_if_settled(block: Block, team: Team, row: Any, found: Bin) -> None:
 @cute.jit
 def _from_survivors(block: Block, job: Job, noise: Jitter, exchanges: Any) -> tuple[Job, Int32, Bin]:
     team, division = Team(block, job, exchanges), block.division
-    draws = draw(block, job, pick(Int32(team.size) > 1, division.team_sample_span, division.sample_span), noise)
+    draws = draw(block, job, pick(team.together, division.team_sample_span, division.sample_span), noise)
     ring = Ring(block, job)
     start = ring.fill()
     prefetch_table(block, job)
@@ -158,10 +159,9 @@ def _from_survivors(block: Block, job: Job, noise: Jitter, exchanges: Any) -> tu
 
 @cute.jit
 def _meet_cluster(team: Team) -> None:
-    if const_expr(team.possible):
-        if team.size > 1:
-            sync_warp()
-            await_cluster()
+    if team.together:
+        sync_warp()
+        await_cluster()
 
 
 def _start_again(block: Block, job: Job) -> Int32:

@@ -6,6 +6,7 @@ the row's first score; `inside` masks what precedes that score, and nothing past
 
 from typing import NamedTuple
 
+import cutlass
 from cutlass import Boolean, Float32, Int32, cute, range_constexpr
 
 from ..primitives.arithmetic import below, clamp, divide, pick, shift_right, smaller, top_bit, widen
@@ -50,7 +51,7 @@ class Chunks(Fixed):
     def fetch_last(self, slot: Int32) -> None:
         """`fetch` for the chunk in which the row ends."""
         source = self.source + widen(self.whole) * self.bytes
-        for offset in range(0, self.bytes, VECTOR_PITCH, unroll=1):
+        for offset in cutlass.range(0, self.bytes, VECTOR_PITCH, unroll=1):
             copy_part_async(slot + offset, source + widen(offset), clamp(self._left(self.whole) * self.score_bytes - offset, 0, 16))
 
     def read(self, slot: Int32, vectors: int | None = None) -> list[Int32]:
@@ -64,7 +65,7 @@ class Chunks(Fixed):
     def inside(self, chunk: Int32) -> Int32:
         """The bits, as `scores.exceeding` numbers them, of this thread's scores that belong to the row."""
         left, mask = pick(chunk >= self.whole, self._left(chunk), self.scores), Int32(0)
-        for vector in range(self.vectors, unroll=1):  # as a loop, it also stays a branch in its caller's
+        for vector in cutlass.range(self.vectors, unroll=1):  # as a loop, it also stays a branch in its caller's
             mask |= self._leading(clamp(left - vector * (32 * self.vector_scores), 0, self.vector_scores)) << 4 * vector
         return mask & self.after_start(chunk)
 

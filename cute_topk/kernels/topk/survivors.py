@@ -6,6 +6,7 @@ so (`trimming`), raises the floor to the least of them and goes on where it stop
 
 from typing import NamedTuple
 
+import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from ..primitives.arithmetic import INT_MAX, count_bits, divide, pick, smaller
@@ -23,7 +24,7 @@ _STOPPED = 1 << 30  # a chunk beyond any row
 
 
 class Sieve(NamedTuple):
-    """A floor, as the loop over the chunks uses it. Scores equal to the floor's pass through the end of the chunk that holds its position."""
+    """A floor, as the loop over the chunks uses it. Its ties pass up to the end of the chunk that holds its position."""
 
     with_ties: Int32  # bounds for `scores.exceeding`
     without_ties: Int32
@@ -90,7 +91,7 @@ def _append(block: Block, chunks: Chunks, cursor: Cursor, hits: Int32, index: In
 @cute.jit
 def _append_all(block: Block, chunks: Chunks, cursor: Cursor, index: Int32) -> None:
     """`_append` without the search, for a thread whose scores all pass, as on a slope or a plateau."""
-    for first in range(0, chunks.scores // 32, _COPIED_AT_ONCE, unroll=1):
+    for first in cutlass.range(0, chunks.scores // 32, _COPIED_AT_ONCE, unroll=1):
         _copy_some(block.at.list + index * ENTRY_BYTES, chunks, cursor, first)
 
 

@@ -73,10 +73,11 @@ class Team(Fixed):
         self.possible = job is not None and block.config.teams
         self.size: Any = pick(job.dealt, 1, job.parts) if job is not None and self.possible else 1
         self.rank: Any = pick(job.dealt, 0, job.part) if job is not None and self.possible else 0
+        self.together = Boolean(self.size > 1)
         self.leader = self.size - 1  # the last, so that what it alone places can follow its own winners
 
     @cute.jit
-    def tally(self, split: Split, meanwhile: Callable[[list[Int32]], None] | None = None) -> tuple[Int32, Split]:
+    def tally(self, split: Split, meanwhile: Callable[[list[Int32]], None] = lambda starts: None) -> tuple[Int32, Split]:
         """Once the members of a range are in TEAM_BINS bins: the depth of the bin that holds the last winner, and the split by that bin.
 
         Warp 0 is the judge. While it waits for the other blocks, the rest call `meanwhile` with this block's counts before each of
@@ -90,7 +91,7 @@ class Team(Fixed):
         inbox, barrier, parity = self._post(low, high)
         if warp() == 0:
             self._judge(inbox, barrier, parity, split.wanted)
-        elif const_expr(meanwhile is not None):
+        else:
             meanwhile(running[:4])
         sync_block()
         clear_bins(self.block)
@@ -108,15 +109,14 @@ class Team(Fixed):
     def _judge(self, inbox: Int32, barrier: Int32, parity: Int32, wanted: Int32) -> None:
         self._await_post(barrier, parity)
         totals = self._add_up(inbox, range(4 if self.possible else 1))
-        if const_expr(self.possible):
-            if self.size > 4:
-                totals = _added(totals, self._add_up(inbox, range(4, LARGEST_CLUSTER)))
+        if self.together & (self.size > 4):
+            totals = _added(totals, self._add_up(inbox, range(4, LARGEST_CLUSTER)))
         depth = smaller(across_warp(_how_many_below(totals, wanted), "add.s32"), TEAM_BINS - 1)
 
         cell = inbox + lane() * INBOX_PITCH + depth * 2
         above = load_if((lane() < self.size) & (depth > 0), cell - 2, 0, element="u16")
         inside = load_if(lane() < self.size, cell, 0, element="u16") - above
-        team, earlier = (above, inside), (0, 0)
+        team, earlier = [above, inside], [Int32(0), Int32(0)]
         if const_expr(self.possible):
             team, earlier = _sums(Boolean(True), above, inside), _sums(lane() < self.rank, above, inside)
         store(self.block.at.verdict, depth, *team, 0, when=lane() == self.rank)
@@ -143,7 +143,7 @@ class Team(Fixed):
         store(at.message + lane() * 8, *words, when=(warp() == 0) & (self.size == 1))
         if not self.possible:
             return at.message, Int32(0), Int32(0)
-        turn, together = self.exchanges[0], self.size > 1
+        turn, together = self.exchanges[0], self.together
         self.exchanges[0] = turn + 1
         inbox, barrier = at.inboxes + (turn & 1) * (LARGEST_CLUSTER * INBOX_PITCH), at.barriers + (turn & 1) * 8
         for first in range(0, LARGEST_CLUSTER, self.block.config.warps):
@@ -155,9 +155,8 @@ class Team(Fixed):
 
     @cute.jit
     def _await_post(self, barrier: Int32, parity: Int32) -> None:
-        if const_expr(self.possible):
-            if self.size > 1:
-                await_barrier(barrier, parity, "cluster")
+        if self.together:
+            await_barrier(barrier, parity, "cluster")
         sync_warp()
 
     def _exchange(self, *words: Int32) -> Int32:
@@ -172,21 +171,19 @@ class Team(Fixed):
         store(at.extremes + warp() * 16, *_least_in_warp(least), *_least_in_warp(~greatest), when=lane() == 0)
         sync_block()
         low, high = _least_pair(at.extremes + (thread() & warps - 1) * 16)
-        if const_expr(self.possible):
-            if self.size > 1:
-                mine = pick((lane() & 1) == 0, low, high)
-                inbox = self._exchange(Int32(mine), Int32(mine >> 32))
-                low, high = _least_pair(inbox + smaller(lane(), self.leader) * INBOX_PITCH)
+        if self.together:
+            mine = pick((lane() & 1) == 0, low, high)
+            inbox = self._exchange(Int32(mine), Int32(mine >> 32))
+            low, high = _least_pair(inbox + smaller(lane(), self.leader) * INBOX_PITCH)
         return low, ~high
 
     @cute.jit
     def any(self, condition: Boolean) -> Boolean:
         """Over all the team's threads. Includes a barrier."""
         found = any_in_block(condition)
-        if const_expr(self.possible):
-            if self.size > 1:
-                inbox = self._exchange(Int32(found), Int32(0))
-                found = any_in_warp(load(inbox + smaller(lane(), self.leader) * INBOX_PITCH) != 0)
+        if self.together:
+            inbox = self._exchange(Int32(found), Int32(0))
+            found = any_in_warp(load(inbox + smaller(lane(), self.leader) * INBOX_PITCH) != 0)
         return found
 
     def give_leader(self, target: Int32, barrier: int, *words: Int32, when: Any = None) -> None:

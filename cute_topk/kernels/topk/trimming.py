@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..primitives.arithmetic import divide, pick, reciprocal, smaller, square_root
@@ -29,7 +30,8 @@ class _Floor(NamedTuple):
     @staticmethod
     def at(standing: Int64) -> "_Floor":
         key = key_in(standing)
-        return _Floor(*(as_float(bound_above("float32", k)) for k in (key - 1, key)), position_in(standing), key >= NAN_KEY)
+        with_ties, without_ties = (as_float(bound_above("float32", k)) for k in (key - 1, key))
+        return _Floor(with_ties, without_ties, position_in(standing), key >= NAN_KEY)
 
     def passed(self, batch: ListBatch) -> list[Boolean]:
         early = [position <= self.last_tie for position in batch.positions]
@@ -74,7 +76,7 @@ def _claim(block: Block, passed: list[Boolean]) -> Int32:
 def _compact(block: Block, count: Int32, floor: _Floor) -> None:
     sync_block()
     store(block.listed, 0, when=thread() == 0)
-    for first in range(0, count, block.config.warps * LIST_BATCH_SIZE, unroll=1):
+    for first in cutlass.range(0, count, block.config.warps * LIST_BATCH_SIZE, unroll=1):
         _move_down(block, floor, first + warp() * LIST_BATCH_SIZE, count)
     sync_block()
 
