@@ -52,7 +52,7 @@ def call_with(inputs: TopkProblem, choice: config.Choice) -> Callable[[], torch.
     scalars = [scalar or 0 for scalar in flatten(problem)]
 
     def call() -> torch.Tensor:
-        run(*scalars)
+        run(scalars.copy())
         return inputs.out
 
     return call

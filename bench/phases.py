@@ -42,6 +42,7 @@ def _clocks(cell: TopkCell, choice: Choice, place: torch.device, evictor: Evicto
 
     graph, _ = capture(enqueue)
     graph.replay()
+    traces.zero_()  # another block may end last this time
     graph.replay()
     return traces[:, 1:].view(REPEATS, choice.blocks, -1).cpu()
 

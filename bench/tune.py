@@ -16,7 +16,7 @@ from .peers import Peers
 from .topk import MAIN, TopkCell, TopkProblem
 
 LEAST_GAIN = 0.005  # about the noise in a mean over a tier's cells
-COMPILED = {"threads": (256, 512), "vectors": (2, 4), "stages": (2, 3, 4)}
+COMPILED = {"threads": (256, 384, 512), "vectors": (2, 4), "stages": (2, 3, 4)}
 SCALED = (
     *("unsampled", "alone_bytes", "samples_in_top", "team_samples_in_top"),
     *("prefetched_bytes", "readers", "deal_cost_bytes", "share_bytes"),

@@ -146,7 +146,7 @@ def indexer_topk(
         scalars[_VALUES] = out_values.data_ptr()
     if out_positions is not None:
         scalars[_POSITIONS] = out_positions.data_ptr()
-    plan.run(*scalars)
+    plan.run(scalars)
     return out
 
 

@@ -12,9 +12,12 @@ import torch
 from .. import jit
 from ..kernels.contract import Device
 from ..kernels.topk import config
-from ..kernels.topk.arguments import Problem
+from ..kernels.topk.arguments import OutputForm, Problem
 from ..signatures import TopK
 from . import workspace
+
+Run = Callable[[list[int]], None]
+"""Launches a flattened `Problem` on the current stream, and uses the list up."""
 
 _random_bits = random.Random().getrandbits  # seeded by the system, and apart from the application's generator
 
@@ -30,34 +33,43 @@ class _Overrides:
 _overrides = _Overrides()
 
 
-def plan(signature: TopK, device: Device, problem: Problem) -> Callable[..., None]:
-    """Returns the function that launches such a problem, flattened, on the current stream. This one has tensors or None for addresses."""
+def plan(signature: TopK, device: Device, problem: Problem) -> Run:
+    """For problems like this one, which has tensors or None in place of addresses."""
     kernels, windows = jit.kernels(signature, device), problem.windows
     configs = cast(tuple[config.TopKConfig, ...], tuple(kernels))
     choice = config.choose(configs, device, windows.rows, windows.width, signature.k, workspace.MOST_LIST_BYTES)
     return launcher(kernels[choice.config], choice, device, problem)
 
 
-def launcher(kernel: jit.Launch, choice: config.Choice, device: Device, problem: Problem) -> Callable[..., None]:
+def launcher(kernel: jit.Launch, choice: config.Choice, device: Device, problem: Problem) -> Run:
     launch, fixed = functools.partial(kernel, *choice.grid, choice.cluster), (*_shortcuts(problem), *choice.division)
     rows, list_bytes = problem.windows.rows, choice.list_bytes
 
-    def run(*scalars: int) -> None:
-        seed = _random_bits(31) if _overrides.seed is None else _overrides.seed
+    def run(scalars: list[int]) -> None:
+        seed = _random_bits(30) if _overrides.seed is None else _overrides.seed
         headers, lists, _held = workspace.acquire(device, rows, list_bytes) if list_bytes else (0, 0, ())
-        launch(*scalars, *fixed, seed, headers, lists, _overrides.trace)
+        scalars += fixed
+        scalars += seed, headers, lists, _overrides.trace
+        launch(*scalars)
 
     return run
 
 
 def _shortcuts(problem: Problem) -> tuple[int, int]:
-    """`Arguments.plain_lens_step` and `plain_output`: found here once, and not by every thread of every launch."""
+    """`Arguments.plain_lens_step` and `output_form`: found here once, and not by every thread of every launch."""
     windows, outputs = problem.windows, problem.outputs
     plain_lens = windows.lens.address is not None and windows.starts.address is None and windows.next_n == windows.compress_ratio == 1
     step = max(windows.lens.step, 4) if windows.rows == 1 else windows.lens.step
-    extras = outputs.offsets, outputs.table, outputs.values, outputs.positions
-    plain_output = all(extra.address is None for extra in extras) and not outputs.wide and outputs.fill == -1
-    return step if plain_lens and windows.lens.step % 2 == 0 and step < 2**31 else 0, int(plain_output)
+    step = step if plain_lens and windows.lens.step % 2 == 0 and step < 2**31 else 0
+    if (
+        outputs.wide
+        or outputs.fill != -1
+        or any(extra.address is not None for extra in (outputs.offsets, outputs.values, outputs.positions))
+    ):
+        return step, OutputForm.ANY.value
+    if outputs.table.address is None:
+        return step, OutputForm.PLAIN.value
+    return step, (OutputForm.PAGED if outputs.page_size.bit_count() == 1 else OutputForm.ANY).value
 
 
 @contextlib.contextmanager

@@ -49,6 +49,11 @@ def divide_small(a: Int32, b: Int32) -> Int32:
     return Int32((Float32(a) + 0.5) * reciprocal(Float32(b)))
 
 
+def remainder(a: Any, b: Any) -> Int32:
+    """Of unsigned 32-bit numbers."""
+    return Int32(Uint32(a) % Uint32(b))
+
+
 def multiply_high(a: Any, b: Any) -> Int32:
     """The upper half of an unsigned 32-bit product."""
     return compute("mul.hi.u32 $0, $1, $2;", a, b)

@@ -44,7 +44,7 @@ def store(address: Any, *words: Any, when: Any = None) -> None:
 
 
 def store_narrow(address: Any, word: Int32, bits: int, when: Any = None) -> None:
-    """The low 8 or 16 bits of a word."""
+    """The low 8, 16 or 32 bits of a word."""
     statement(f"st.{_space(address)}.u{bits} [$0], $1;", address, word, when=when)
 
 

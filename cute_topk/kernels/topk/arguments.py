@@ -74,6 +74,14 @@ class Division(NamedTuple):
     deal_rate: F32  # the most blocks that a row gets for each `config.LOAD_UNIT` scores
 
 
+class OutputForm(IntEnum):
+    """The first two have quicker code: their only output is int32, and is filled with -1."""
+
+    PLAIN = 0
+    PAGED = 1  # through a table whose page size is a power of two
+    ANY = 2
+
+
 class Event(IntFlag):
     """The rare paths. A kernel records those that it takes if it is given a `trace`."""
 
@@ -89,7 +97,7 @@ class Event(IntFlag):
 class Arguments(NamedTuple):
     problem: Problem
     plain_lens_step: I32  # bytes from one row's length to the next if `lens` is int32 and nothing changes its meaning; else 0
-    plain_output: I32  # 1 if the only output is int32 positions, filled with -1
+    output_form: I32
     division: Division
     seed: I32
     headers: Address  # of the workspace: 8 bytes a row, zero before and after each launch

@@ -27,6 +27,8 @@ class Job(NamedTuple):
     part: Int32  # which of the row's blocks this is; it has nothing to do unless part < parts
     parts: Int32
     dealt: Boolean  # the row's blocks are not one cluster
+    table: Int64  # see `output.with_table`
+    pages: Int32  # of that table which the row can use; 0 until it is found
 
 
 class Inquiry(NamedTuple):
@@ -76,7 +78,7 @@ def assign(block: Block, inquiry: Inquiry) -> Job:
 
     start, length = load_words(window, 2)
     parts = pick(length > division.alone, parts, smaller(parts, 1))
-    return Job(row, logits + widen(start) * block.config.score_bytes, length, part, parts, dealt & (parts > 1))
+    return Job(row, logits + widen(start) * block.config.score_bytes, length, part, parts, dealt & (parts > 1), Int64(0), Int32(0))
 
 
 def _row_address(block: Block, row: Int32) -> Int64:

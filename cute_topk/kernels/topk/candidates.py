@@ -10,16 +10,16 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
-from ..primitives.arithmetic import pick
+from ..primitives.arithmetic import larger, pick, remainder
 from ..primitives.asm import as_float
-from ..primitives.memory import await_copies, commit_copies, load_if, load_words
-from ..primitives.threads import lane, thread, warp
+from ..primitives.memory import await_copies, commit_copies, load_if, load_words, store_narrow
+from ..primitives.threads import lane, sync_warp, thread, warp
 from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
 from .config import ENTRY_BYTES, RESIDENT_CHUNK
 from .scores import greatest_score, greatest_word, mask_bit, minus_infinity, reaching, unpacked
-from .stream import Chunks, Ring
+from .stream import Chunks, Cursor, Ring
 
 Visit = Callable[[Any, Float32, Int32], Any]
 
@@ -84,70 +84,70 @@ class ListOrRow(Survivors):
 
 
 class _RowBatch(Fixed):
-    """One thread's part of one chunk. What lies outside the row reads as -inf, and is in no mask."""
+    """One thread's part of one chunk. What lies outside the row must read as -inf."""
 
-    def __init__(self, block: Block, chunks: Chunks, chunk: Int32, slot: Int32) -> None:
-        self.config, self.chunks, self.slot, self.first = block.config, chunks, slot, chunks.first_position(chunk)
-        self.words, self.inside = self._read(chunk)
-        self.scores = unpacked(self.config.dtype, self.words)
+    def __init__(self, block: Block, chunks: Chunks, cursor: Cursor, words: list[Int32]) -> None:
+        self.config, self.chunks, self.cursor, self.words = block.config, chunks, cursor, words
+        self.first, self.scores = chunks.first_position(cursor.chunk), unpacked(block.config.dtype, words)
         self.positions = [self.first + chunks.offset(n) for n in range(len(self.scores))]
         self.bits = [mask_bit(self.config.dtype, n) for n in range(len(self.scores))]
 
-    @cute.jit
-    def _read(self, chunk: Int32) -> tuple[list[Int32], Int32]:
-        words, inside = self.chunks.read(self.slot), Int32(-1)
-        if self.chunks.is_edge(chunk):
-            inside = self.chunks.inside(chunk)
-            words = self._blanked(words, inside)
-        return words, inside
-
-    def _blanked(self, words: list[Int32], inside: Int32) -> list[Int32]:
-        unit, ones = (1, -1) if self.config.dtype == "float32" else (0x10001, 0xFFFF)
-        kept = [(inside >> j & unit) * ones for j in range(len(words))]
-        return [word & keep | minus_infinity(self.config.dtype) & ~keep for word, keep in zip(words, kept, strict=True)]
-
     def reaching(self, edge: Float32) -> Int32:
-        return reaching(self.config, self.words, edge) & self.inside
+        return reaching(self.config, self.words, edge) & self.cursor.inside
 
     def take(self, mask: Int32) -> tuple[Int32, Float32, Int32]:
+        """Clear one bit of a mask; returns the rest, and that bit's score and position."""
         mask, offset = self.chunks.take(mask)
-        return mask, self.chunks.widened(self.chunks.stored(self.slot, offset)), self.first + offset
+        return mask, self.chunks.widened(self.chunks.stored(self.cursor.slot, offset)), self.first + offset
 
 
 class ResidentRow(Fixed):
-    """A short row, copied once to where the list would be."""
+    """A short row, copied once to where the list would be, and padded with -inf. So its batches can only be compared with numbers."""
 
     def __init__(self, block: Block, job: Job) -> None:
         self.block, self.length, self.chunks = block, job.length, Chunks(block, job, RESIDENT_CHUNK // 32 // block.config.vector_scores)
-        self.first_slot = block.at.list + lane() * 16
+        self.has_last = (self.chunks.whole < self.chunks.count) & (remainder(self.chunks.whole, block.config.warps) == warp())
+
+    def _slot(self, chunk: Int32) -> Int32:
+        return self.block.at.list + lane() * 16 + chunk * self.chunks.bytes
 
     @cute.jit
     def copy(self) -> None:
-        chunks, warps = self.chunks, self.block.config.warps
-        for chunk in cutlass.range(warp(), chunks.whole, warps, unroll=1):
-            chunks.fetch(chunk, self.first_slot + chunk * chunks.bytes)
-        if (chunks.whole < chunks.count) & ((chunks.whole & warps - 1) == warp()):
-            chunks.fetch_last(self.first_slot + chunks.whole * chunks.bytes)
+        chunks = self.chunks
+        for chunk in cutlass.range(warp(), chunks.whole, self.block.config.warps, unroll=1):
+            chunks.fetch(chunk, self._slot(chunk))
+        if self.has_last:
+            chunks.fetch_last(self._slot(chunks.whole), minus_infinity(chunks.dtype))
         commit_copies()
 
+    def _await(self) -> None:
+        """And pad the first and the last vector."""
+        chunks = self.chunks
+        await_copies()
+        sync_warp()
+        before, after = (warp() == 0) & (lane() < chunks.skew), self.has_last & (lane() < (-chunks.end & chunks.vector_scores - 1))
+        for index, outside in ((lane(), before), (chunks.end + lane(), after)):
+            store_narrow(self.block.at.list + index * chunks.score_bytes, minus_infinity(chunks.dtype), 8 * chunks.score_bytes, outside)
+        sync_warp()
+
     def glimpse(self) -> tuple[Float32, Float32]:
-        """Wait for the copy. Returns a score that the k-th is hardly below, and a high one; or NaNs, if the thread has no whole chunk.
+        """Wait for the copy. Returns a score that the k-th is hardly below, and a high one; or NaNs, if the thread has none.
 
         The least of all threads' bests of eight is near the median. That leaves the lower half of the row one bin, and no conflicts.
         """
         dtype, chunks = self.block.config.dtype, self.chunks
         later = warp() + self.block.config.warps
         chunk = pick((later < chunks.whole) & ((lane() & 1) == 0), later, warp())
-        present, few_wanted = ~chunks.is_edge(chunk), 3 * self.block.k <= self.length
-        await_copies()
-        words = chunks.read(self.first_slot + chunk * chunks.bytes, chunks.vectors // 2)
+        present, few_wanted = chunk < larger(chunks.whole, 1), 3 * self.block.k <= self.length
+        self._await()
+        words = chunks.read(self._slot(chunk), chunks.vectors // 2)
         best = pick(present, greatest_score(dtype, greatest_word(dtype, words)), float("nan"))
         return pick(few_wanted | ~present, best, unpacked(dtype, words[:1])[0]), best
 
     @cute.jit
     def each_batch(self, visit: Callable[[Any], None]) -> None:
         for chunk in cutlass.range(warp(), self.chunks.count, self.block.config.warps, unroll=1):
-            visit(_RowBatch(self.block, self.chunks, chunk, self.first_slot + chunk * self.chunks.bytes))
+            visit(_RowBatch(self.block, self.chunks, Cursor(chunk, self._slot(chunk), Int32(-1)), self.chunks.read(self._slot(chunk))))
 
 
 class StreamedRow(Fixed):
@@ -169,9 +169,18 @@ class StreamedRow(Fixed):
         cursor, last_inside = ring.fill()
         while cursor.chunk < ring.chunks.count:
             await_copies(ring.stages - 1)
-            state = visit(state, _RowBatch(self.block, ring.chunks, cursor.chunk, cursor.slot))
+            words = ring.chunks.read(cursor.slot)
+            if cursor.inside != -1:
+                words = _blanked(ring.chunks.dtype, words, cursor.inside)
+            state = visit(state, _RowBatch(self.block, ring.chunks, cursor, words))
             cursor = ring.advance(cursor, last_inside)
         return state
+
+
+def _blanked(dtype: str, words: list[Int32], inside: Int32) -> list[Int32]:
+    unit, ones = (1, -1) if dtype == "float32" else (0x10001, 0xFFFF)
+    kept = [(inside >> j & unit) * ones for j in range(len(words))]
+    return [word & keep | minus_infinity(dtype) & ~keep for word, keep in zip(words, kept, strict=True)]
 
 
 class RowFrom(Fixed):

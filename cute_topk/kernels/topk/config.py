@@ -179,8 +179,6 @@ def choose(
     cluster, wave = 1, config.per_sm * device.sm_count
     if config.teams and width > division.alone:
         cluster, wave = next(((size, count) for size, count in device.waves if count >= rows), (cluster, wave))
-    if cluster > 1:
-        division = division._replace(team_sample_span=_sample_span(config, k, tier.team_samples_in_top / cluster))
 
     blocks = cluster * wave
     dealing = division._replace(
@@ -194,12 +192,13 @@ def choose(
     return choice if may_deal and choice.list_bytes <= list_room else Choice(config, cluster * rows, cluster, division)
 
 
-def _sample_span(config: TopKConfig, k: int, samples_in_top: float) -> int:
+def _sample_span(config: TopKConfig, k: int, samples_in_top: int) -> int:
     return max(round(math.log2(SAMPLERS * SAMPLE_VECTORS * config.vector_scores * k / samples_in_top)), _SHORTEST_SPAN)
 
 
 def _division(config: TopKConfig, tier: tuning.Tier, k: int) -> Division:
     resident = config.capacity * ENTRY_BYTES // config.score_bytes - RESIDENT_CHUNK  # less what misalignment may waste
     unsampled = min(max(tier.unsampled, _SHORTEST_SAMPLED), resident) if config.capacity else 0
-    alone, span = max(tier.alone_bytes // config.score_bytes, unsampled, k), _sample_span(config, k, tier.samples_in_top)
-    return Division(unsampled, alone, span, span, tier.prefetched_bytes * config.modern, 0, 2**31 - 1, 0.0, 0.0)
+    alone = max(tier.alone_bytes // config.score_bytes, unsampled, k)
+    spans = [_sample_span(config, k, samples) for samples in (tier.samples_in_top, tier.team_samples_in_top or tier.samples_in_top)]
+    return Division(unsampled, alone, spans[0], spans[1], tier.prefetched_bytes * config.modern, 0, 2**31 - 1, 0.0, 0.0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
 
-from ..primitives.arithmetic import INT_MAX, clamp_plainly, fmax, magnitude, multiply_add, multiply_add_down, pick, top_bit
+from ..primitives.arithmetic import INT_MAX, clamp_plainly, fmax, magnitude, multiply_add, multiply_add_down, pick, smaller, top_bit
 from ..primitives.asm import as_bits, as_float
 from ..primitives.memory import load, load_if, load_words, reduce_into, store
 from ..primitives.threads import across_warp, lane, running_sum, sync_block, sync_named, thread, warp
@@ -91,7 +91,7 @@ def spread(block: Block, least: Float32, greatest: Float32, warps: int) -> tuple
     )
     store(block.at.spreads + warp() * 8, across_warp(low, "min.s32"), across_warp(high, "max.s32"), when=lane() == 0)
     _sync(block, warps)
-    low, high = load_words(block.at.spreads + (thread() & warps - 1) * 8, 2)
+    low, high = load_words(block.at.spreads + smaller(lane(), warps - 1) * 8, 2)
     return as_float(mirrored(across_warp(low, "min.s32"))), as_float(mirrored(across_warp(high, "max.s32")))
 
 

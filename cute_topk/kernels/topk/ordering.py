@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, Uint64, cute, range_constexpr
+from cutlass import Int32, Int64, Uint64, const_expr, cute
 
 from ..primitives.arithmetic import count_bits, divide, larger, pick, top_bit
 from ..primitives.memory import load, load_if, load_words, reduce_into, store
@@ -53,7 +53,8 @@ class _Trie(Fixed):
 
     def __init__(self, block: Block, job: Job, count: Int32) -> None:
         self.block, self.job, self.count = block, job, count
-        self.items = LARGEST_SAMPLED_K // block.threads
+        self.items = -(-LARGEST_SAMPLED_K // (_GROUP * block.threads)) * _GROUP
+        self.own_words = 8 if block.threads >= LARGEST_SAMPLED_K // 8 else 16  # that a thread counts the bits of
         self.counts = block.at.list + 2 * _LEVEL_BYTES
         self.position_bits = top_bit(job.length - 1 | 1) + 1
         self.score_bits = 0 if block.config.order == "index" else {"float32": 32, "float16": 19, "bfloat16": 16}[block.config.dtype]
@@ -65,7 +66,7 @@ class _Trie(Fixed):
 
     def clear(self, level: Any) -> None:
         for first in range(0, _LEVEL_BYTES, 16 * self.block.threads):
-            store(self.words(level) + first + 16 * thread(), 0, 0, 0, 0)
+            store(self.words(level) + first + 16 * thread(), 0, 0, 0, 0, when=first + 16 * thread() < _LEVEL_BYTES)
 
     @cute.jit
     def sort(self, source: Int32) -> None:
@@ -89,11 +90,16 @@ class _Trie(Fixed):
         self._for_each(self._place)
         sync_block()
 
-    @cute.jit
     def _for_each(self, step: Any, *arguments: Any) -> None:
-        for first in range_constexpr(0, self.items, _GROUP):
-            if (thread() & -32) + first * self.block.threads < self.count:
-                step(_group(first), *arguments)
+        self._from_group(0, step, arguments)
+
+    @cute.jit
+    def _from_group(self, first: int, step: Any, arguments: tuple[Any, ...]) -> None:
+        """The tests nest, so that one branch skips all the groups that a small k leaves empty."""
+        if (thread() & -32) + first * self.block.threads < self.count:
+            step(_group(first), *arguments)
+            if const_expr(first + _GROUP < self.items):
+                self._from_group(first + _GROUP, step, arguments)
 
     def _present(self, j: int) -> Any:
         return thread() + j * self.block.threads < self.count
@@ -121,7 +127,7 @@ class _Trie(Fixed):
 
     @cute.jit
     def _count_bits(self, words: Int32, prefixes: Int32) -> None:
-        first, running = thread() * self.items, [Int32(0)] * (self.items + 1)
+        first, running = thread() * self.own_words, [Int32(0)] * (self.own_words + 1)
         if first < prefixes:
             running = self._running_bits(words + first * 4)
         before = running_total(self.block, running[-1]) - running[-1]
@@ -129,11 +135,11 @@ class _Trie(Fixed):
             self._store_counts(self.counts + first * 2, before, running)
 
     def _running_bits(self, address: Int32) -> list[Int32]:
-        words = [word for offset in range(0, 4 * self.items, 16) for word in load_words(address + offset, 4)]
+        words = [word for offset in range(0, 4 * self.own_words, 16) for word in load_words(address + offset, 4)]
         return list(accumulate(map(count_bits, words), initial=Int32(0)))
 
     def _store_counts(self, address: Int32, before: Int32, running: list[Int32]) -> None:
-        pairs = [before * 0x10001 + running[j] + (running[j + 1] << 16) for j in range(0, self.items, 2)]
+        pairs = [before * 0x10001 + running[j] + (running[j + 1] << 16) for j in range(0, self.own_words, 2)]
         for j in range(0, len(pairs), 4):
             store(address + 4 * j, *pairs[j : j + 4])
 

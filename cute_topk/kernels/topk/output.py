@@ -1,20 +1,22 @@
 """Writing a block's share of the winners, mapped as the caller asked."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from ..primitives.arithmetic import INT_MAX, INT_MIN, below, divide, pick, smaller, widen
+from ..primitives.arithmetic import INT_MAX, INT_MIN, below, divide, pick, smaller, top_bit, widen
 from ..primitives.memory import load, load_if, load_wide_column, prefetch, store, store_narrow
 from ..primitives.threads import thread
-from .arguments import Matrix, Outputs
+from .arguments import Matrix, OutputForm, Outputs
 from .assignment import Job
 from .block import Block
 from .placement import Share
 from .scores import minus_infinity
 
-_GROUP = 4  # winners whose table entries and scores a thread fetches at once
+_GROUP = 2  # winners whose table entries and scores a thread fetches at once
 _LINE_BYTES = 128
 
 
@@ -26,32 +28,57 @@ def _table_row(outputs: Outputs, row: Int32) -> tuple[Int64, Int32]:
 
 
 @cute.jit
-def prefetch_table(block: Block, job: Job) -> None:
-    """One line a thread, so that `write` finds the page table in the L2 cache. A table of tiny pages is too long to be worth it."""
+def with_table(block: Block, job: Job) -> Job:
+    """Find the row's page table while its scores are on their way."""
     outputs = block.problem.outputs
     if outputs.table.address != 0:
         table, width = _table_row(outputs, job.row)
-        entry = (thread() * job.parts + job.part) * (_LINE_BYTES // 4)
-        prefetch(table + Int64(entry * 4), when=entry < smaller(width, divide(job.length, outputs.page_size) + 1))
+        job = job._replace(table=table, pages=smaller(width, divide(job.length - 1, outputs.page_size) + 1))
+    return job
+
+
+def prefetch_table(job: Job) -> None:
+    """One line a thread, so that `write` finds the entries in the L2 cache. Of a table of tiny pages that is only the start."""
+    entry = (thread() * job.parts + job.part) * (_LINE_BYTES // 4)
+    prefetch(job.table + widen(entry * 4), when=entry < job.pages)
 
 
 @cute.jit
 def write(block: Block, job: Job, share: Share, spoiled: Boolean) -> None:
     """A position of -1 is an empty slot. A `spoiled` row selects position 0 throughout."""
     outputs = block.problem.outputs
-    if (block.plain_output != 0) & ~spoiled:
-        target = _slot(outputs.indices, job.row, share.first + thread(), 4)
-        for i in cutlass.range(thread(), share.count, 2 * block.threads, unroll=1):
-            both = i + block.threads < share.count
-            first, second = load(block.winners + i * 4), load_if(both, block.winners + (i + block.threads) * 4, 0)
-            store(target, first)
-            store(target + block.threads * 4, second, when=both)
-            target += block.threads * 8
+    if (block.output_form == OutputForm.PLAIN.value) & ~spoiled:
+        _write_words(block, job, share, _unchanged)
+    elif (block.output_form == OutputForm.PAGED.value) & ~spoiled & (job.pages > 0):
+        _write_words(block, job, share, partial(_through_table, job, top_bit(outputs.page_size)))
     else:
         table, width = _table_row(outputs, job.row)
         offset = load_wide_column(outputs.offsets, job.row)
         for i in cutlass.range(thread(), share.count, _GROUP * block.threads, unroll=1):
             _write_group(block, job, share, i, spoiled, table, width, offset)
+
+
+@cute.jit
+def _write_words(block: Block, job: Job, share: Share, mapped: Callable[[Int32], Int32]) -> None:
+    """The usual outputs take a tenth of the instructions of `_write_group`."""
+    target = _slot(block.problem.outputs.indices, job.row, share.first + thread(), 4)
+    for i in cutlass.range(thread(), share.count, 2 * block.threads, unroll=1):
+        both = i + block.threads < share.count
+        first, second = load(block.winners + i * 4), load_if(both, block.winners + (i + block.threads) * 4, -1)
+        first, second = mapped(first), mapped(second)
+        store(target, first)
+        store(target + block.threads * 4, second, when=both)
+        target += block.threads * 8
+
+
+def _unchanged(position: Int32) -> Int32:
+    return position
+
+
+def _through_table(job: Job, page_bits: Int32, position: Int32) -> Int32:
+    page = position >> page_bits
+    entry = load_if(below(page, job.pages), job.table + widen(page) * 4, -1)
+    return pick(below(entry, (INT_MAX >> page_bits) + 1), position + (entry - page << page_bits), -1)
 
 
 def _write_group(block: Block, job: Job, share: Share, first: Int32, spoiled: Boolean, table: Int64, width: Int32, offset: Int64) -> None:

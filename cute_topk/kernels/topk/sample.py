@@ -212,5 +212,5 @@ def _stratum_end(block: Block, section: Int32, stratum: Int32) -> Int32:
 def glimpse(block: Block, job: Job) -> Float32:
     """One score for each thread, evenly spaced."""
     config = block.config
-    position = multiply_high(thread() << 33 - block.threads.bit_length(), job.length)
+    position = multiply_high(thread() * ((1 << 32) // block.threads), job.length)
     return unpacked(config.dtype, [load(job.scores + widen(position) * config.score_bytes, element=config.element)])[0]

@@ -28,7 +28,7 @@ from .histogram import Scale, spread
 from .merge import header_of, merge, merge_rest
 from .narrowing import Range, narrow
 from .ordering import put_in_order
-from .output import prefetch_table, write
+from .output import prefetch_table, with_table, write
 from .placement import enter_sorted_finalists, place_by_bin, place_by_range, settle
 from .sample import Jitter, draw, estimate, glimpse, survivors_scale
 from .scores import INFINITY_KEY, lowest_standing
@@ -51,7 +51,7 @@ def select(block: Block, job: Job, noise: Jitter, exchanges: Any) -> None:
     if job.length <= block.k:
         found = _take_all(block, job)
     elif resident:
-        found = _from_resident_row(block, job)
+        job, found = _from_resident_row(block, job)
     else:
         job, count, found = _from_survivors(block, job, noise, exchanges)
 
@@ -106,17 +106,18 @@ def _finish(block: Block, team: Team, job: Job, candidates: Any, split: Split, u
     block.mark("written")
 
 
-def _from_resident_row(block: Block, job: Job) -> Bin:
+def _from_resident_row(block: Block, job: Job) -> tuple[Job, Bin]:
     row = ResidentRow(block, job)
     row.copy()
-    prefetch_table(block, job)
+    job = with_table(block, job)
+    prefetch_table(job)
     low, high = row.glimpse()
     block.mark("sampled")
     scale = Scale.spanning(*spread(block, low, high, block.config.warps), block.threads - 1)
     block.mark("floor")
     found = in_resident_row(block, row, scale)
     _place_if_settled(block, Team(block), row, found)
-    return found
+    return job, found
 
 
 @cute.jit
@@ -132,7 +133,7 @@ def _from_survivors(block: Block, job: Job, noise: Jitter, exchanges: Any) -> tu
     draws = draw(block, job, pick(team.together, division.team_sample_span, division.sample_span), noise)
     ring = Ring(block, job)
     start = ring.fill()
-    prefetch_table(block, job)
+    job = with_table(block, job)
     prefetch(header_of(block, job), when=job.dealt & (thread() == 0))
     _meet_cluster(team)
 
@@ -140,6 +141,7 @@ def _from_survivors(block: Block, job: Job, noise: Jitter, exchanges: Any) -> tu
     block.mark("floor")
     count = collect(block, ring, start, sieve, pick(job.dealt, division.quota, block.config.capacity))
     block.mark("filtered")
+    prefetch_table(job)  # any sooner, and a long row would push it out again
     if job.dealt:
         last, count = merge(block, job, count)
         job = job._replace(part=Int32(0), parts=Int32(last), dealt=Boolean(False))

@@ -7,10 +7,10 @@ the row's first score; `inside` masks what precedes that score, and nothing past
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute, range_constexpr
+from cutlass import Float32, Int32, cute, range_constexpr
 
-from ..primitives.arithmetic import below, clamp, divide, pick, shift_right, smaller, top_bit, widen
-from ..primitives.memory import commit_copies, copy_async, copy_part_async, load, load_words
+from ..primitives.arithmetic import clamp, divide, pick, remainder, shift_right, top_bit, widen
+from ..primitives.memory import commit_copies, copy_async, copy_part_async, load, load_words, store
 from ..primitives.threads import lane, warp
 from ..primitives.tracing import Fixed
 from .assignment import Job
@@ -31,7 +31,6 @@ class Chunks(Fixed):
         self.source, self.skew = (job.scores & -16) + widen(lane() * 16), divide(Int32(job.scores) & 15, self.score_bytes)
         self.end = job.length + self.skew  # unsigned
         self.count, self.whole = divide(self.end + (self.scores - 1), self.scores), divide(self.end, self.scores)
-        self.first_whole = smaller(smaller(self.skew, 1), self.whole)
 
     def first_position(self, chunk: Int32) -> Int32:
         """Of this thread's scores."""
@@ -48,18 +47,16 @@ class Chunks(Fixed):
             copy_async(slot + vector * VECTOR_PITCH, source + vector * VECTOR_PITCH, when=chunk < self.whole)
 
     @cute.jit
-    def fetch_last(self, slot: Int32) -> None:
-        """`fetch` for the chunk in which the row ends."""
+    def fetch_last(self, slot: Int32, padding: int = 0) -> None:
+        """`fetch` for the chunk in which the row ends. Vectors wholly past the end are filled with a word."""
         source = self.source + widen(self.whole) * self.bytes
         for offset in cutlass.range(0, self.bytes, VECTOR_PITCH, unroll=1):
-            copy_part_async(slot + offset, source + widen(offset), clamp(self._left(self.whole) * self.score_bytes - offset, 0, 16))
+            size = clamp(self._left(self.whole) * self.score_bytes - offset, 0, 16)
+            copy_part_async(slot + offset, source + widen(offset), size)
+            store(slot + offset, *[padding] * 4, when=size == 0)
 
     def read(self, slot: Int32, vectors: int | None = None) -> list[Int32]:
         return [word for vector in range(vectors or self.vectors) for word in load_words(slot + vector * VECTOR_PITCH, 4)]
-
-    def is_edge(self, chunk: Int32) -> Boolean:
-        """Whether the chunk reaches outside the row."""
-        return ~below(chunk - self.first_whole, self.whole - self.first_whole)
 
     @cute.jit
     def inside(self, chunk: Int32) -> Int32:
@@ -123,7 +120,7 @@ class Ring(Fixed):
         """Commits one group of copies for each stage. Returns where to begin, and what `advance` needs to know of the last chunk."""
         chunks, last_inside = self.chunks, Int32(-1)
         chunks.fetch(self.first_chunk, self.first_slot)
-        if (chunks.whole < chunks.count) & (chunks.whole - divide(chunks.whole, self.stride) * self.stride == self.first_chunk):
+        if (chunks.whole < chunks.count) & (remainder(chunks.whole, self.stride) == self.first_chunk):
             chunks.fetch_last(self.last_slot)
             last_inside = chunks.inside(chunks.whole)
         commit_copies()

@@ -170,7 +170,7 @@ class Team(Fixed):
         at, warps = self.block.at, self.block.config.warps
         store(at.extremes + warp() * 16, *_least_in_warp(least), *_least_in_warp(~greatest), when=lane() == 0)
         sync_block()
-        low, high = _least_pair(at.extremes + (thread() & warps - 1) * 16)
+        low, high = _least_pair(at.extremes + smaller(lane(), warps - 1) * 16)
         if self.together:
             mine = pick((lane() & 1) == 0, low, high)
             inbox = self._exchange(Int32(mine), Int32(mine >> 32))

@@ -6,7 +6,7 @@ from cutlass import Boolean, Float32, Int32
 
 from ..primitives.arithmetic import below, pick
 from ..primitives.memory import fetch_add, load_words, store, store_narrow
-from ..primitives.threads import lane, sync_block, sync_named, thread, warp
+from ..primitives.threads import from_lane, lane, sync_block, sync_named, thread, warp
 from .block import Block
 from .candidates import ResidentRow, StreamedRow, Survivors
 from .config import FINALISTS, PLACES_AT, TEAM_BINS
@@ -99,7 +99,8 @@ def in_survivors(block: Block, team: Team, survivors: Survivors, scale: Scale, f
     def sort(starts: list[Int32]) -> None:
         store(block.at.windows + lane() * 16, *starts, when=warp() == 1)
         sync_named(_SORTERS_BARRIER, block.threads - 32)
-        survivors.each_batch(sort_batch, idle_warps=1)
+        hopeless = from_lane(starts[1], 0) > block.k + FINALISTS  # the top bin alone is more than can settle the matter
+        Survivors(block, pick(hopeless, 0, survivors.count)).each_batch(sort_batch, idle_warps=1)
 
     survivors.each_batch(count_batch)
     depth, split = team.tally(Split.uncounted(block.k), sort)

@@ -15,7 +15,7 @@ class Tier:
     unsampled: int  # scores up to which ranking a whole row beats sampling it first
     alone_bytes: int  # up to which one block is faster than several
     samples_in_top: int  # how many sampled scores should belong to the top k, if one block ends up with the survivors
-    team_samples_in_top: int  # the same for a cluster, times its size: the larger it is, the less spare survivors matter
+    team_samples_in_top: int  # the same for a cluster, to which spare survivors matter less
     prefetched_bytes: int
     readers: int  # blocks that together saturate the memory
     deal_cost_bytes: int  # what a block could read in the time that merging through the workspace adds
@@ -25,8 +25,8 @@ class Tier:
 Table = tuple[Tier, ...]
 
 SM_90 = (
-    Tier(1, 512, 4, 3, 12288, 13312, 16384, 16, 48, 16384, 72, 229376, 16384),
-    Tier(2, 256, 4, 3, 7168, 10240, 65536, 16, 0, 16384, 112, 98304, 32768),
+    Tier(1, 512, 4, 3, 12288, 13312, 16384, 16, 8, 16384, 72, 229376, 16384),
+    Tier(2, 384, 4, 2, 7168, 10240, 65536, 16, 0, 16384, 112, 98304, 32768),
     Tier(3, 256, 2, 3, 5376, 8192, 65536, 16, 0, 16384, 200, 49152, 32768),
 )
 
