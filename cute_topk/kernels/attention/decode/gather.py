@@ -15,7 +15,7 @@ from ...primitives.memory import copy_or_zero, prefetch, store
 from ...primitives.mma import publish_to_async_units
 from ...primitives.threads import any_at_named, await_previous_kernel, ballot, elected, from_lane, lane, sync_named, sync_warp, thread
 from ..arguments import Arguments, Source
-from ..positions import Entries, find_bounds, find_list, find_table_row, is_present, load_index, load_place
+from ..positions import Entries, Place, find_bounds, find_list, find_table_row, is_present, load_index, load_place
 from .block import (
     BARRIERS_READY,
     GATHERERS,
@@ -41,8 +41,9 @@ def _sources(config: DecodeConfig, arguments: Arguments) -> tuple[Source, ...]:
     return (arguments.first, arguments.second)[: config.sources]
 
 
-def prefetch_indices(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
+def prefetch_indices(config: DecodeConfig, arguments: Arguments) -> None:
     """Each thread asks for a line of the token's lists. That is safe while an earlier kernel is still writing them."""
+    token = cute.arch.block_idx()[1]  # among very many tokens it is another's, which does no harm
     for source in _sources(config, arguments):
         prefetch(source.indices + widen(token) * source.index_stride + widen(thread() * 128), when=thread() * 32 < source.k)
 
@@ -86,14 +87,19 @@ def _walk(
     while below(start, entries.count):
         present, addresses = is_present(entries, place), _locate(config, source, task, place.page, place.row)
         start += blocks_in_cluster(config) * (2 * TILE)
+        if const_expr(config.cluster is None):
+            place, next_index = _look_ahead(config, entries, start, next_index)
         for half in cutlass.range(2, unroll=1):
             if _is_worth_copying(present, half, tile):
                 _copy_tile(config, _claim_stage(config, tile), addresses, present, half)
                 tile += 1
-            if half == 0:
-                place = load_place(entries, _own_entry(config, start), next_index)
-                next_index = load_index(entries, _own_entry(config, start, 1))
+        if const_expr(config.cluster is not None):  # such a block seldom takes a second step, and its first is urgent
+            place, next_index = _look_ahead(config, entries, start, next_index)
     return tile
+
+
+def _look_ahead(config: DecodeConfig, entries: Entries, start: Int32, index: Int32) -> tuple[Place, Int32]:
+    return load_place(entries, _own_entry(config, start), index), load_index(entries, _own_entry(config, start, 1))
 
 
 @cute.jit

@@ -30,27 +30,27 @@ REGISTERS_AT_LAUNCH = 128
 
 @cute.jit
 def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
-    """Each role does all it can before it waits for the previous kernel.
+    """Each role finds its work for itself, and does what it can before it waits for the previous kernel.
 
     The cluster's barrier opens once every block can receive: its own barriers exist, and its scorers are done with the query.
     """
-    token, role = find_token(arguments), cute.arch.make_warp_uniform(thread() >> 7)
+    role = cute.arch.make_warp_uniform(thread() >> 7)
     registers = config.schedule.registers[config.sources - 1]
-    prefetch_indices(config, arguments, token)
+    prefetch_indices(config, arguments)
     admit_next_kernel()
     if role == 0:
         set_registers(registers[0], REGISTERS_AT_LAUNCH)
-        gather(config, arguments, token)
+        gather(config, arguments, find_token(arguments))
         await_peers(config)
     elif role == 1:
         _make_barriers(config)
-        prefetch_tables(config, arguments, token)
         set_registers(registers[1], REGISTERS_AT_LAUNCH)
-        score(config, arguments, find_task(config, arguments, token))
+        prefetch_tables(config, arguments, find_token(arguments))
+        score(config, arguments)
     else:
         set_registers(registers[2], REGISTERS_AT_LAUNCH)
         arrive_in_cluster()
-        task = find_task(config, arguments, token)
+        task = find_task(config, arguments, find_token(arguments))
         stage_query(config, arguments, task)
         sum_values(config, arguments, task)
 

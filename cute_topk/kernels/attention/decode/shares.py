@@ -11,7 +11,7 @@ from ...primitives.cluster import await_barrier, await_cluster, cluster_rank, ex
 from ...primitives.memory import load, load_words, store
 from ...primitives.threads import arrive_named, lane, sync_named, thread
 from ..arguments import Arguments
-from .block import LOWEST, SCORERS, SHARES_READY, Task, across_lanes, blocks_in_cluster, head_address, shared
+from .block import LOWEST, SCORERS, SHARES_READY, across_lanes, blocks_in_cluster, find_task, find_token, head_address, shared
 from .layout import WARPGROUP, DecodeConfig
 
 PEERS_PER_THREAD = 4  # the rest of a reduction over the blocks takes at most two shuffles
@@ -38,7 +38,7 @@ def await_peers(config: DecodeConfig) -> None:
 
 
 @cute.jit
-def exchange_statistics(config: DecodeConfig, arguments: Arguments, task: Task, head: Int32, total: Float32) -> None:
+def exchange_statistics(config: DecodeConfig, arguments: Arguments, head: Int32, total: Float32) -> None:
     """Neighbouring threads come with neighbouring heads, so that what goes to one peer travels as one packet."""
     top, size, barrier = load(shared(config.offsets.tops + head * 4), Float32), blocks_in_cluster(config), shared(config.offsets.merged)
     if size == 1:
@@ -52,8 +52,9 @@ def exchange_statistics(config: DecodeConfig, arguments: Arguments, task: Task, 
         await_barrier(barrier, 0, "cluster")
     own_head, leads, logarithm = _write_shares(config)
     arrive_named(SHARES_READY, 3 * WARPGROUP)
-    if leads & (cluster_rank() == 0):
-        store(head_address(arguments.lse, task, own_head), logarithm, when=(arguments.lse.address != 0) & (own_head < task.heads))
+    if (arguments.lse.address != 0) & (cluster_rank() == 0):
+        task = find_task(config, arguments, find_token(arguments))
+        store(head_address(arguments.lse, task, own_head), logarithm, when=leads & (own_head < task.heads))
 
 
 def _send_statistics(config: DecodeConfig, head: Int32, top: Float32, total: Float32, barrier: Int32) -> None:

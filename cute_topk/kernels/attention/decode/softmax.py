@@ -26,7 +26,6 @@ from .block import (
     NO_MORE_TILES,
     QUERY_READY,
     SCORERS,
-    Task,
     Turn,
     await_tile,
     barrier_at,
@@ -49,7 +48,7 @@ LIMIT = 14.0  # no weight passes 2^14, so its product with a ratio below 2 fits 
 
 
 @cute.jit
-def score(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
+def score(config: DecodeConfig, arguments: Arguments) -> None:
     totals = cute.make_rmem_tensor(2 * config.octets, Float32)  # of the thread's rows, for each of its heads
     totals.fill(0.0)
     sync_named(QUERY_READY, 3 * WARPGROUP)
@@ -75,7 +74,7 @@ def score(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     head, total = _reduce_rows(config, _as_list(totals), add)
     if merges_means(config):
         _ask_for_means(config, tile, head, total)
-    exchange_statistics(config, arguments, task, head, total)
+    exchange_statistics(config, arguments, head, total)
 
 
 def _score_tile(
@@ -93,9 +92,9 @@ def _score_tile(
 
     tops = own_heads(config, shared(config.offsets.tops))
     _claim_slot(config, slot)
+    _write_ratios(config, slot, ratios)
     exponents, moved = _subtract_tops(config, slot, logits, tops, totals)
     _write_weights(config, slot, [exp2(exponent) for exponent in exponents], scales, totals)
-    _write_ratios(config, slot, ratios)
     store(shared(config.offsets.rescale + slot.buffer * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
     if config.schedule.value_batch:
         publish_to_async_units()

@@ -36,8 +36,8 @@ class Generation:
 # The costs and rates are fitted to an H200, over 1 to 128 tokens, 8 to 128 heads and five cache layouts. They err by about 6%.
 HOPPER = Generation(
     blocks={
-        8: (Schedule(((56, 184, 136), (56, 184, 136)), score_batch=4, value_batch=0, chains=5), Costs(3.9, 1.15)),
-        16: (Schedule(((56, 184, 136), (56, 184, 136)), score_batch=4, value_batch=0, chains=5), Costs(4.4, 1.39)),
+        8: (Schedule(((56, 200, 128), (56, 200, 128)), score_batch=4, value_batch=0, chains=5), Costs(3.9, 1.15)),
+        16: (Schedule(((64, 160, 144), (56, 200, 128)), score_batch=4, value_batch=0, chains=5), Costs(4.4, 1.39)),
         32: (Schedule(((56, 200, 128), (56, 200, 128)), score_batch=4, value_batch=2, chains=2, lags=True), Costs(6.6, 1.42)),
         64: (Schedule(((24, 120, 184), (32, 128, 176)), score_batch=2, value_batch=1, chains=1, lags=True), Costs(8.5, 2.07)),
     },

@@ -37,6 +37,8 @@ from .products import WIDEN, Operand, Step, Term, load_fragments, multiply_by_gr
 from .query import load_channel_scale
 from .shares import await_peers, merges_means
 
+EARLY_LOADS = 8  # of four registers each, that mma.sync leaves room for while the weights are being worked out
+
 
 @cute.jit
 def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
@@ -143,8 +145,8 @@ def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span,
             elif first_row % 32 == 0:
                 steps.append(Step(number, partial(fetch_narrow, number, first_row), partial(_widen_values, span, k)))
 
-    if not batch:  # there are registers enough to load all the values while the weights are being worked out
-        steps = [step._replace(fetch=step.fetch().copy) for step in steps]
+    if not batch:
+        steps[:EARLY_LOADS] = [step._replace(fetch=step.fetch().copy) for step in steps[:EARLY_LOADS]]
     _await_weights(config, slot, sums)
     before = {number: [sums[number * size + i] for i in range(size)] for number in range(len(spans))}
     if batch:
