@@ -94,8 +94,8 @@ def _score_tile(
     _claim_slot(config, slot)
     _write_ratios(config, slot, ratios)
     exponents, moved = _subtract_tops(config, slot, logits, tops, totals)
-    _write_weights(config, slot, [exp2(exponent) for exponent in exponents], scales, totals)
     store(shared(config.offsets.rescale + slot.buffer * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
+    _write_weights(config, slot, [exp2(exponent) for exponent in exponents], scales, totals)
     if config.schedule.value_batch:
         publish_to_async_units()
     sync_warp()
