@@ -48,7 +48,7 @@ def measure(arguments: Sequence[str]) -> int:
     if unknown := [name for name in names if name not in SUITES]:
         parser.error(f"SUITE must be 'all' or some of {', '.join(SUITES)}, got {unknown[0]!r}")
     try:
-        suites = {name: SUITES[name] for name in names if select_cells(SUITES[name], options.only)}
+        suites = {name: SUITES[name] for name in SUITES if name in names and select_cells(SUITES[name], options.only)}
     except re.error as error:
         parser.error(f"--only must be a regular expression, got {options.only!r}: {error}")
     if not suites:

@@ -7,8 +7,9 @@ import torch
 
 from cute_topk import jit
 from cute_topk.kernels.contract import Column, Device, KernelConfig, Limits, flatten
+from cute_topk.kernels.operands import Matrix, Windows
 from cute_topk.kernels.topk import config
-from cute_topk.kernels.topk.arguments import Matrix, OnNan, Outputs, Problem, Windows
+from cute_topk.kernels.topk.arguments import OnNan, Outputs, Problem
 from cute_topk.kernels.topk.tuning import Table
 from cute_topk.ops import topk_launch, workspace
 

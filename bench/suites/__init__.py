@@ -7,6 +7,7 @@ from .rows import ROWS
 from .speed import ATTENTION, LENGTHS, TOKENS, TOPK
 
 SUITES = {
+    "host": HOST,  # first: once the profiler has run, every launch of the process is slower
     "topk": TOPK,
     "attention": ATTENTION,
     "options": OPTIONS,
@@ -14,5 +15,4 @@ SUITES = {
     "tokens": TOKENS,
     "data": DATA,
     "lengths": LENGTHS,
-    "host": HOST,
 }

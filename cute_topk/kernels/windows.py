@@ -3,9 +3,9 @@
 from cutlass import Int32, Int64, Uint64
 
 from .contract import Column
+from .operands import Windows
 from .primitives.arithmetic import clamp, divide, larger, pick
 from .primitives.memory import load_column, load_wide_column
-from .topk.arguments import Windows
 
 
 def row_window(windows: Windows, row: Int32) -> tuple[Int32, Int32]:

@@ -98,9 +98,9 @@ def indexer_topk(
         # The tensors of most calls are spelled out, to save calling `layout`.
         key = (
             id(jit.device_of(logits)), logits.shape, logits.stride(), logits.dtype,
-            lens is None or (lens.shape, lens.stride(), lens.dtype, lens.device),
-            out is None or (out.shape, out.stride(), out.dtype, out.device),
-            page_table is None or (page_table.shape, page_table.stride(), page_table.dtype, page_table.device),
+            lens is None or (lens.shape, lens.stride(), lens.dtype, lens.get_device()),
+            out is None or (out.shape, out.stride(), out.dtype, out.get_device()),
+            page_table is None or (page_table.shape, page_table.stride(), page_table.dtype, page_table.get_device()),
             starts is ends is offsets is requests is out_values is out_positions is None
             or tuple(map(layout, (starts, ends, offsets, requests, out_values, out_positions))),
             k, next_n, compress_ratio, page_size, fill, order, on_nan,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..kernels.topk.arguments import Matrix, Windows
+from ..kernels.operands import Matrix, Windows
 from . import checks
 from .plans import pitch
 from .prepared import integers

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 import weakref
 from pathlib import Path
 
@@ -108,22 +107,35 @@ def test_nothing_compiles_after_warmup(gpu, monkeypatch):
 
 
 @pytest.mark.cuda_only
-def test_a_call_neither_allocates_nor_synchronises_and_takes_10_microseconds(gpu):
+def test_a_call_neither_allocates_nor_synchronises(gpu):
     logits, lens, out = scores(4, 8192, gpu), integers([8192] * 4, gpu), integers([[0] * K] * 4, gpu)
     cute_topk.indexer_topk(logits, lens, K, out=out)
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
-    best = 1.0
-    for _ in range(100):  # the quickest of many short runs, since other tests share the machine
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(20):
-            cute_topk.indexer_topk(logits, lens, K, out=out)
-        best = min(best, (time.perf_counter() - started) / 20)
     torch.cuda._sleep(300_000_000)
     cute_topk.indexer_topk(logits, lens, K, out=out)
     assert not torch.cuda.current_stream().query(), "the call waited for the GPU"
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
-    assert best < 10e-6
+
+
+HOST_TIME = """
+import time, torch, cute_topk
+logits, lens = torch.randn(4, 8192, device="cuda"), torch.full((4,), 8192, dtype=torch.int32, device="cuda")
+out, rounds = cute_topk.indexer_topk(logits, lens, 2048), []
+for _ in range(2000):
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(20):
+        cute_topk.indexer_topk(logits, lens, 2048, out=out)
+    rounds.append((time.perf_counter() - started) / 20)
+print(min(rounds))
+"""
+
+
+@pytest.mark.cuda_only
+def test_a_call_takes_10_microseconds_of_host_time(gpu):
+    """In a new process, since the profiler slows every later launch; the quickest of many runs, since other tests share the machine."""
+    run = subprocess.run([sys.executable, "-c", HOST_TIME], cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
+    assert float(run.stdout) < 10e-6
 
 
 @pytest.mark.cuda_only

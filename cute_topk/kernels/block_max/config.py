@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..contract import I32, Column, Device, KernelConfig, Limits
-from ..topk.arguments import Matrix, Windows
+from ..operands import Matrix, Windows
 
 OUT_DTYPES = ("float32", "bfloat16", "float16")
 

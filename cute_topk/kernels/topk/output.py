@@ -7,10 +7,11 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
+from ..operands import Matrix
 from ..primitives.arithmetic import INT_MAX, INT_MIN, below, divide, pick, smaller, top_bit, widen
 from ..primitives.memory import load, load_if, load_wide_column, prefetch, store, store_narrow
 from ..primitives.threads import thread
-from .arguments import Matrix, OutputForm, Outputs
+from .arguments import OutputForm, Outputs
 from .assignment import Job
 from .block import Block
 from .placement import Share
