@@ -35,7 +35,7 @@ def variants(shape: Shape, limits: Limits) -> tuple[KernelConfig, ...]:
 
 
 def choose(shape: Shape, device: Device, tokens: int, positions: tuple[int | None, ...], *, aligned: bool, batch_invariant: bool) -> Choice:
-    """The kernel and grid for one call. It takes tens of microseconds, so callers keep the answer.
+    """The kernel and grid for one call. It takes a fraction of a millisecond, so callers keep the answer.
 
     `positions` holds `k * span` for each list of indices and None for each window. `aligned` says that every cache address and
     stride is a multiple of 16 bytes.

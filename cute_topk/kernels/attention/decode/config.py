@@ -15,6 +15,7 @@ from .tuning import GENERATIONS, Generation
 DIMS, VALUE_DIMS = (64, 128, 192, 256, 512, 576), (64, 128, 256, 512)  # eight warps share the values evenly, 16 channels at a time
 STAGES = range(6, 1, -1)  # as many as fit; two let a copy overlap the arithmetic
 FEW_HEADS = 16  # up to here one token is all latency, which earns a kernel for the largest cluster alone
+LARGEST_IN_WAVES = 4  # small clusters can even out a partial last wave; larger ones paid only where all ran at once
 MLA_CHANNELS = 576 + 512  # what `Costs` are for; half of a tile's time goes with the channels
 PER_BLOCK = 0.005  # microseconds: of two clusters that are otherwise as good, the smaller is faster
 KNOWN_CLUSTER_GAIN = 0.3  # microseconds that a kernel compiled for its cluster size saves
@@ -47,12 +48,14 @@ def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
 
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
-    """Every kernel at every cluster size."""
+    """Every kernel at every cluster size that is worth estimating."""
     if not work.aligned:
         return
     for config in variants(shape, device.limits):
-        for cluster, _ in device.waves:
-            if cluster <= config.largest_cluster and config.cluster in (None, cluster):
+        clusters = work.tokens * config.blocks_per_token(shape)
+        for cluster, at_once in device.waves:
+            largest = config.largest_cluster if clusters <= at_once else LARGEST_IN_WAVES
+            if cluster <= largest and config.cluster in (None, cluster):
                 yield Plan(estimate(GENERATIONS[device.limits.arch], config, shape, device, work, cluster), config, cluster)
 
 

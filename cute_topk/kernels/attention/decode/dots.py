@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import zip_longest
 from operator import add
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Float32, Int32
 
@@ -125,16 +125,15 @@ def _steps(config: DecodeConfig, keys: Int32, group: Group, chain: int, scales: 
     def scaled(a: Sequence[Int32]) -> Sequence[Int32]:
         return [multiply_pairs(span.kind, pair, factors[number % 2]) for number, pair in enumerate(a)] if factors else a
 
-    def convert(k: int, words: Any) -> Iterator[Term]:
-        if span.narrow:
-            for skip in (0, 1):
-                upper, lower = (WIDEN[span.element](word) for word in words[2 * skip : 2 * skip + 2])
-                yield Term("f16", scaled([upper[0], lower[0], upper[1], lower[1]]), k + skip)
-            return
-        a = scaled(words)
-        yield Term(span.kind, a, k)
-        if config.needs_remainder(span):
-            yield Term(span.kind, a, k + (config.dim - span.channels.start) // 16)
+    def widened(words: list[Int32]) -> list[Int32]:
+        upper, lower = (WIDEN[span.element](word) for word in words)
+        return [upper[0], lower[0], upper[1], lower[1]]
+
+    def convert(first: int, words: list[Int32]) -> Iterator[Term]:
+        for k, a in enumerate(map(scaled, [widened(words[:2]), widened(words[2:])] if span.narrow else [words]), first):
+            yield Term(span.kind, a, k)
+            if config.needs_remainder(span):
+                yield Term(span.kind, a, k + (config.dim - span.channels.start) // 16)
 
     starts = group.channels[:: 32 if span.narrow else 16]
     return [Step(chain, partial(load_matrices, keys + span.offset(start)), partial(convert, start // 16)) for start in starts]

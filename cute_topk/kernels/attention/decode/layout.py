@@ -102,8 +102,8 @@ class DecodeConfig(AttentionConfig):
         return self.has_few_heads and self.query_channels * self.heads // 64 <= QUERY_REGISTERS
 
     def needs_remainder(self, span: Span) -> bool:
-        """Whether a float16 query meets these keys as two bfloat16 terms, the second holding the bits that the first lacks."""
-        return self.kind == "f16" and span.kind == "bf16"
+        """Whether a float16 query would be rounded, to bfloat16 or by channel scales. What is lost then meets these keys as well."""
+        return self.kind == "f16" and (span.kind == "bf16" or self.row.has_channel_scales)
 
     @property
     def query_channels(self) -> int:

@@ -45,12 +45,21 @@ class Spot(NamedTuple):
     heads: Int32  # how many there are in the output, counting from the first
 
 
+class Target(NamedTuple):
+    """Where a thread's item of one parcel goes."""
+
+    owner: Int32
+    place: Int32  # in the inbox, were it this block's
+    remote_place: Int32
+    remote_barrier: Int32
+
+
 class Route(NamedTuple):
     """All that a thread of the merge can know before the sums."""
 
     deal: Deal
     columns: list[Column]
-    targets: list[list[Int32]]  # for each item that it sends, a place in the owner's inbox and the owner's barrier
+    targets: list[Target]
     spot: Spot  # its first
 
 
@@ -63,12 +72,13 @@ def deal_parcels(config: DecodeConfig) -> Deal:
 
 def plan_route(config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, columns: list[Column]) -> Route:
     size, barrier, targets = blocks_in_cluster(config), _inbox_barrier(config), []
-    expect_bytes(barrier, pick(size > 1, deal.owned * size * config.parcel_bytes, 0), when=thread() == 2 * WARPGROUP)
+    senders = pick(size > 1, size, 0) if config.has_few_heads else size - 1
+    expect_bytes(barrier, deal.owned * senders * config.parcel_bytes, when=thread() == 2 * WARPGROUP)
     for column, parcel in _own_parcels(config, columns):
         owner = parcel * deal.inverse >> 16
         target = _item_at(config, (parcel - owner * deal.count) * size + cluster_rank(), lane() & 3, column.pair)
-        addresses = [in_block(target, owner), in_block(barrier, owner)]
-        targets.append(pin(addresses) if config.has_few_heads else addresses)
+        remote = [in_block(target, owner), in_block(barrier, owner)]
+        targets.append(Target(owner, target, *(pin(remote) if config.has_few_heads else remote)))
     return Route(deal, columns, targets, _find_spot(config, arguments, task, deal, _first_parcel(config)))
 
 
@@ -76,7 +86,9 @@ def plan_route(config: DecodeConfig, arguments: Arguments, task: Task, deal: Dea
 def merge(config: DecodeConfig, arguments: Arguments, task: Task, route: Route, sums: list[list[Float32]]) -> None:
     """`sums` are each column's, numbered as those of a product whose two rows are the thread's pair of channels."""
     items = _pack_items(config, sums)
-    if blocks_in_cluster(config) == 1:
+    if const_expr(not config.has_few_heads):
+        _keep_or_send_items(config, route, items)
+    elif blocks_in_cluster(config) == 1:
         _keep_items(config, route, items)
     else:
         _send_items(config, route, items)
@@ -104,7 +116,7 @@ def _write_spots(config: DecodeConfig, arguments: Arguments, task: Task, route: 
     deal, first, spot = route.deal, _first_parcel(config), route.spot
     while first < deal.owned:
         sums = [Float32(0.0)] * (2 * config.octets)
-        for sender in cutlass.range(blocks_in_cluster(config), unroll=max(2, 4 // config.octets)):
+        for sender in cutlass.range(blocks_in_cluster(config), unroll=config.schedule.merge_batch):
             sums = _add_part(config, spot, sender, _load_part(config, spot, sender), sums)
         _store_sums(config, arguments, spot, sums)
         first += 4 * VALUE_WARPS // _warps_per_parcel(config)
@@ -141,8 +153,16 @@ def _keep_items(config: DecodeConfig, route: Route, items: list[list[Int32]]) ->
 
 
 def _send_items(config: DecodeConfig, route: Route, items: list[list[Int32]]) -> None:
-    for (column, _), (target, barrier), item in zip(_own_parcels(config, route.columns), route.targets, items, strict=True):
-        send(target, barrier, *item, when=column.wanted)
+    """The block's own too: with few heads, telling them apart would cost more than their journey."""
+    for (column, _), target, item in zip(_own_parcels(config, route.columns), route.targets, items, strict=True):
+        send(target.remote_place, target.remote_barrier, *item, when=column.wanted)
+
+
+def _keep_or_send_items(config: DecodeConfig, route: Route, items: list[list[Int32]]) -> None:
+    for (column, _), target, item in zip(_own_parcels(config, route.columns), route.targets, items, strict=True):
+        wanted = True if column.wanted is None else column.wanted
+        store(target.place, *item, when=(target.owner == cluster_rank()) & wanted)
+        send(target.remote_place, target.remote_barrier, *item, when=(target.owner != cluster_rank()) & wanted)
 
 
 def _first_parcel(config: DecodeConfig) -> Int32:

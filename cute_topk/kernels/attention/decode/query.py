@@ -104,8 +104,7 @@ def _fit_to_f16(config: DecodeConfig, chunks: list[Chunk], lanes: int) -> tuple[
 
 
 def _store_chunk(config: DecodeConfig, head: Int32, chunk: Chunk, factor: Float32 | None) -> None:
-    span, pitch, words = chunk.span, config.query_pitch, chunk.words
-    first = shared(config.offsets.query + head * 16)
+    span, words = chunk.span, chunk.words
     if factor is not None and config.kind == "bf16" and not config.row.has_channel_scales:  # the same as below, in fewer instructions
         words = [multiply_pairs("bf16", word, pack("bf16", factor, factor)) for word in words]
         words = [pack("f16", *unpack("bf16", word)) for word in words] if span.narrow else words
@@ -115,13 +114,18 @@ def _store_chunk(config: DecodeConfig, head: Int32, chunk: Chunk, factor: Float3
             scales = [load_words(shared(config.offsets.key_scales + chunk.number * 32 + skip), 4, Float32) for skip in (0, 16)]
             values = [value * scale for value, scale in zip(values, scales[0] + scales[1], strict=True)]
         words = [pack(span.kind, *values[i : i + 2]) for i in range(0, 8, 2)]
-    if span.narrow:
-        # A thread gets four neighbouring key bytes and offers them as channels 2t, 2t + 1, 2t + 8 and 2t + 9: the query follows suit.
-        for half in (0, 1):
-            store(first + ((chunk.number & -2) + half) * pitch + (chunk.number & 1) * 8, *words[half::2], when=chunk.wanted)
-        return
-    store(first + chunk.number * pitch, *words, when=chunk.wanted)
+    _store_words(config, head, chunk, words)
     if config.needs_remainder(span):
         rounded = [value for word in words for value in unpack(span.kind, word)]
         rest = [pack(span.kind, values[i] - rounded[i], values[i + 1] - rounded[i + 1]) for i in range(0, 8, 2)]
-        store(first + (chunk.number + (config.dim - span.channels.start) // 8) * pitch, *rest, when=chunk.wanted)
+        _store_words(config, head, chunk._replace(number=chunk.number + (config.dim - span.channels.start) // 8), rest)
+
+
+def _store_words(config: DecodeConfig, head: Int32, chunk: Chunk, words: list[Int32]) -> None:
+    first, pitch = shared(config.offsets.query + head * 16), config.query_pitch
+    if not chunk.span.narrow:
+        store(first + chunk.number * pitch, *words, when=chunk.wanted)
+        return
+    # A thread gets four neighbouring key bytes and offers them as channels 2t, 2t + 1, 2t + 8 and 2t + 9: the query follows suit.
+    for half in (0, 1):
+        store(first + ((chunk.number & -2) + half) * pitch + (chunk.number & 1) * 8, *words[half::2], when=chunk.wanted)

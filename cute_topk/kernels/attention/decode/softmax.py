@@ -123,9 +123,14 @@ def _claim_slot(config: DecodeConfig, slot: Turn) -> None:
 
 
 def _holds_back(config: DecodeConfig, tile: Int32) -> Boolean:
-    """Handed over at once, the values would compete with the next dot products and leave the tensor cores idle during their softmax."""
+    """Whether the value warps get this tile only when the next one's dot products are nearly done, which needs that one to be here.
+
+    Handed over at once, they would compete with those products and leave the tensor cores idle during the softmax.
+    """
+    if config.has_few_heads:  # their products are too short for it to pay
+        return Boolean(False)
     following = stage_of(config, tile + 1)
-    return has_ended(barrier_at(config.offsets.landed, following), following.parity) if config.schedule.lags else Boolean(False)
+    return has_ended(barrier_at(config.offsets.landed, following), following.parity)
 
 
 def _hand_over(config: DecodeConfig, tile: Int32, when: Boolean) -> None:

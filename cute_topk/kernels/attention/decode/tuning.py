@@ -13,8 +13,8 @@ class Schedule:
     registers: tuple[Registers, Registers]  # with one source, and with two
     score_batch: int  # loads of keys whose wgmma products are started together
     value_batch: int  # the same for values; 0: mma.sync
+    merge_batch: int  # blocks whose parts the merge adds in one turn of its loop
     chains: int  # wgmma accumulators that a key's scale groups take turns on; with fewer than groups, some are rescaled on the way
-    lags: bool = False  # if the next tile is there, the value warps are held back until its dot products are done
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Generation:
 # The costs and rates are fitted to an H200, over 1 to 128 tokens, 8 to 128 heads and five cache layouts. They err by about 6%.
 HOPPER = Generation(
     blocks={
-        8: (Schedule(((56, 200, 128), (56, 200, 128)), score_batch=4, value_batch=0, chains=5), Costs(3.9, 1.15)),
-        16: (Schedule(((64, 160, 144), (56, 200, 128)), score_batch=4, value_batch=0, chains=5), Costs(4.4, 1.39)),
-        32: (Schedule(((56, 200, 128), (56, 200, 128)), score_batch=4, value_batch=2, chains=2, lags=True), Costs(6.6, 1.42)),
-        64: (Schedule(((24, 120, 184), (32, 128, 176)), score_batch=2, value_batch=1, chains=1, lags=True), Costs(8.5, 2.07)),
+        8: (Schedule(((56, 200, 128), (56, 200, 128)), score_batch=4, value_batch=0, merge_batch=4, chains=5), Costs(3.9, 1.15)),
+        16: (Schedule(((64, 160, 144), (56, 200, 128)), score_batch=4, value_batch=0, merge_batch=2, chains=5), Costs(4.4, 1.39)),
+        32: (Schedule(((56, 200, 128), (56, 200, 128)), score_batch=4, value_batch=2, merge_batch=2, chains=2), Costs(6.6, 1.42)),
+        64: (Schedule(((24, 120, 184), (32, 128, 176)), score_batch=2, value_batch=1, merge_batch=1, chains=1), Costs(8.5, 2.07)),
     },
     sm_bytes_per_us=48e3,
     group_bytes_per_us=1030e3,

@@ -1,0 +1,96 @@
+"""Each decode kernel at cluster sizes that small calls would not choose, and the choice itself."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cute_topk import jit
+from cute_topk.kernels.attention import config as dispatch
+from cute_topk.kernels.attention.decode import config as decode
+from cute_topk.kernels.attention.plans import Plan, Work
+from cute_topk.kernels.contract import LIMITS, Device
+from cute_topk.ops import prepared
+
+from .problems import F16, MODELS, Model, Problem, grouped, signature_of
+
+NARROW = Model(20, (grouped(1, 64),), F16)  # fewer columns of values than warps, and a last block with few heads
+KERNELS = [
+    *(("v32_h64", heads) for heads in (8, 16, 32, 64)),
+    *(("v4_h64", heads) for heads in (8, 16, 32, 64)),
+    ("mla_h128", 32),
+    ("gqa_fp8", 16),
+    ("gqa_int8_f16", 8),
+    pytest.param(NARROW, 16, id="narrow-16"),
+    pytest.param(NARROW, 32, id="narrow-32"),
+]
+WAVES = {16: 7, 12: 7, 10: 7, 9: 9, 8: 15, 7: 15, 6: 17, 5: 22, 4: 30, 3: 39, 2: 66, 1: 132}
+HOPPER = Device(0, "H100", "sm_90a", LIMITS["sm_90a"], 132, tuple(WAVES.items()))
+
+
+@pytest.fixture(params=[1, 3, 8], ids="cluster{}".format)
+def forced(request, monkeypatch, gpu, heads):
+    device = jit.device_of(torch.empty(1, device=gpu))
+    if not device.limits.wgmma or request.param not in dict(device.waves):
+        pytest.skip("needs sm_90, with clusters of this size")
+    asked = []
+
+    def plans(shape, device, work):
+        asked.append(shape)
+        yield Plan(0, next(kernel for kernel in decode.variants(shape, device.limits) if kernel.heads == heads), request.param)
+
+    monkeypatch.setattr(decode, "plans", plans)
+    monkeypatch.setattr(prepared, "_plans", {})
+    yield
+    assert asked
+
+
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize(("model", "heads"), KERNELS)
+def test_empty_tiles_and_blocks(gpu, model, heads):
+    """Padding comes first, in the middle and last, and the longest token goes round every ring of buffers."""
+    problem = Problem(model, gpu, 4, k=520)
+    for source in problem.sources:
+        source.indices[0, :130], source.indices[1, 64:330], source.indices[1, 340::3] = -1, -1, -1
+    problem.change(counts=torch.tensor([520, 520, 1, 0], device=gpu))
+    problem.check(softcap=4.0, sink=torch.randn(problem.model.heads, device=gpu) + 4)
+
+
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize(("model", "heads"), KERNELS)
+def test_a_maximum_that_rises_in_every_tile(gpu, model, heads):
+    """The first head's logits span about 80, in ascending order for one token and descending for the other."""
+    problem = Problem(model, gpu, 2, k=512)
+    problem.q *= 12
+    for source, filled in zip(problem.sources, problem.filled, strict=True):
+        logits = problem.q[:, 0].double() @ filled.keys[:, 0].T * torch.tensor([[1], [-1]], device=gpu)
+        source.indices.copy_(logits.argsort())
+    problem.check()
+
+
+def choose(model, tokens, positions=2048, batch_invariant=False):
+    shape = signature_of(MODELS[model])._shape()
+    return dispatch.choose(shape, HOPPER, tokens, (positions,) * len(shape.sources), aligned=True, batch_invariant=batch_invariant)
+
+
+@pytest.mark.parametrize("model", ["v32_h8", "v32_h64", "v4_h16", "gqa"])
+def test_a_batch_that_fits_one_wave_gets_one(model):
+    for tokens in range(1, 33):
+        _, grid_x, grid_y, cluster = choose(model, tokens)
+        assert 16 <= grid_x * grid_y <= WAVES[cluster] * cluster, tokens
+
+
+@pytest.mark.parametrize("model", ["v32_h8", "v32_h64", "gqa"])
+def test_a_batch_invariant_choice_ignores_the_batch(model):
+    choices = [choose(model, tokens, k, batch_invariant=True) for tokens, k in itertools.product((1, 50, 70_000), (64, 4096))]
+    assert len({(choice.config, choice.cluster) for choice in choices}) == 1
+    assert all(choice.grid_y <= 65535 and choice.grid_x % choice.cluster == 0 for choice in choices)
+
+
+def test_what_it_cannot_serve_is_left_to_others():
+    shape = signature_of(MODELS["gqa_fp8"])._shape()
+    assert list(decode.plans(shape, HOPPER, Work(1, (2048,), aligned=True)))
+    assert not list(decode.plans(shape, HOPPER, Work(1, (2048,), aligned=False)))
+    assert not decode.variants(replace(shape, sources=shape.sources * 2), HOPPER.limits)  # two sets of channel scales
+    assert not decode.variants(shape, LIMITS["sm_120"])
