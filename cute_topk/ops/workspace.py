@@ -17,10 +17,10 @@ from ..kernels.contract import Device
 
 HEADER_BYTES = 8  # for each row
 MOST_ROWS = 512
-MOST_LIST_BYTES = 12 << 20  # a launch that would need more does not deal its blocks
+MOST_LIST_BYTES = 9472 << 10  # enough for two blocks on each of 148 SMs; a launch that would need more takes fewer blocks
 _SLAB_BYTES = 4 << 20  # serves 4,000 captured launches of 128 rows; later ones zero their headers in the graph
 _PER_THREAD_STREAM = 2  # one handle for a different stream in each thread, so it keeps nothing
-_KEPT_STREAMS = 2  # with the slab, 28 MiB; eager calls on further streams borrow their lists
+_KEPT_STREAMS = 2  # with the slab and one borrowed list, just under 32 MiB
 
 
 class Workspace(NamedTuple):

@@ -5,7 +5,9 @@ import torch
 
 import cute_topk
 from cute_topk import jit
-from cute_topk.kernels.contract import LIMITS
+from cute_topk.kernels.contract import LIMITS, Device
+from cute_topk.kernels.topk import config
+from cute_topk.ops import workspace
 from cute_topk.signatures import BlockMax, TopK
 
 from .oracle import integers, select
@@ -33,6 +35,20 @@ def test_a_width_of_2_to_the_24(device, k, order):
     kinds = ["normal", "plateaus", "ascending"] if device.type == "cuda" else ["plateaus"]
     for kind in kinds:
         select(scores(1, 1 << 24, device, kind), None, k, order=order)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("k", "smaller"), [(5000, {"largest_cluster": 1}), (5000, {}), (4096, {})], ids=str)
+def test_the_widest_row(gpu, k, smaller):
+    """A block that has it to itself counts to 2^31, with the padding."""
+    width = 2**31 - 1
+    logits = torch.zeros(1, width, dtype=torch.bfloat16, device=gpu)
+    high = torch.cat([torch.arange(512) * width // 512, torch.arange(1, 12_000), torch.arange(width - 100, width)]).to(gpu)
+    logits[0, high] = scores(1, len(high), gpu, "long_tail", torch.bfloat16)[0].clamp(1, 100)
+    with jit.pretend(**smaller):
+        indices = cute_topk.indexer_topk(logits, None, k)[0].long()
+    assert indices.min() >= 0 and len(indices.unique()) == k
+    assert torch.equal(logits[0, indices].sort(descending=True).values, logits[0, high].topk(k).values)
 
 
 @pytest.mark.large
@@ -74,3 +90,15 @@ def test_the_number_of_kernels(arch, dtype):
     assert 1 <= len(kernels(16384)) <= 3
     assert kernels(4097) == kernels(16384)
     assert len(BlockMax(dtype=dtype)._variants(LIMITS[arch])) == 1
+
+
+@pytest.mark.parametrize("sm_count", [132, 148, 188])
+@pytest.mark.parametrize("k", [1, 4096])
+def test_dealt_blocks_fit_the_workspace(sm_count, k):
+    limits = LIMITS["sm_90a"]
+    device = Device(0, "any", "sm_90a", limits, sm_count, ((16, 7), (2, sm_count // 2), (1, sm_count)))
+    configs = config.variants("float32", k, None, limits)
+    for rows in range(1, 600):
+        choice = config.choose(configs, device, rows, 1 << 20, k, workspace.MOST_LIST_BYTES)
+        assert choice.blocks >= rows * choice.cluster and choice.list_bytes <= workspace.MOST_LIST_BYTES
+        assert choice.list_bytes > 0 if rows <= 200 else not choice.list_bytes or rows <= workspace.MOST_ROWS

@@ -180,16 +180,16 @@ def choose(
     if config.teams and width > division.alone:
         cluster, wave = next(((size, count) for size, count in device.waves if count >= rows), (cluster, wave))
 
-    blocks = cluster * wave
+    quota = max(LARGEST_SAMPLED_K, k + HEADROOM)
+    blocks = cluster * max(min(wave, list_room // (cluster * quota * ENTRY_BYTES)), 1)
     dealing = division._replace(
-        quota=max(LARGEST_SAMPLED_K, k + HEADROOM),
+        quota=quota,
         deal_length=max(cluster * tier.deal_cost_bytes // config.score_bytes, division.alone),
         deal_slope=cluster / min(tier.readers, blocks),
         deal_rate=LOAD_UNIT * config.score_bytes / tier.share_bytes,
     )
-    choice = Choice(config, blocks, cluster, dealing)
-    may_deal = config.capacity and rows < blocks and rows <= config.threads and width > dealing.deal_length
-    return choice if may_deal and choice.list_bytes <= list_room else Choice(config, cluster * rows, cluster, division)
+    may_deal = config.capacity and rows * cluster <= blocks and rows < blocks and rows <= config.threads and width > dealing.deal_length
+    return Choice(config, blocks, cluster, dealing) if may_deal else Choice(config, cluster * rows, cluster, division)
 
 
 def _sample_span(config: TopKConfig, k: int, samples_in_top: int) -> int:

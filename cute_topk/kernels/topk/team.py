@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from ..primitives.arithmetic import join_words, pick, shift_right, smaller
+from ..primitives.arithmetic import below, join_words, pick, shift_right, smaller
 from ..primitives.cluster import (
     arrive_in_cluster,
     await_barrier,
@@ -87,7 +87,8 @@ class Team(Fixed):
         counts = load_words(self.block.at.bins + lane() * 16, 4)
         running = _running(counts)
         limit = 0xFFFF // self._packed  # beyond any k plus FINALISTS, so that saturating changes no decision
-        low, high = (smaller(running[i], limit) + (smaller(running[i + 1], limit) << 16) for i in (1, 3))
+        sent = [pick(below(total, limit), total, limit) for total in running[1:]]  # unsigned: the longest rows count to 2**31
+        low, high = sent[0] + (sent[1] << 16), sent[2] + (sent[3] << 16)
         inbox, barrier, parity = self._post(low, high)
         if warp() == 0:
             self._judge(inbox, barrier, parity, split.wanted)
