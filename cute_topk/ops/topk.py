@@ -3,7 +3,6 @@
 This is `prepared.prepare` written out for one operation. The kernel can take less time than the call, so a microsecond here counts.
 """
 
-import operator
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -84,7 +83,7 @@ def indexer_topk(
         `out`.
     """
     if is_compiling():
-        k = k if isinstance(k, int) else operator.index(k)  # a NumPy integer is traced as a tensor
+        k = k if isinstance(k, int) else int(k)  # a NumPy integer is traced as a tensor
         out = _new_out(logits, k) if out is None else out
         _operator(
             logits, lens, k, next_n, compress_ratio, starts, ends, order, on_nan,

@@ -74,9 +74,9 @@ def test_a_full_list_makes_room_whatever_it_holds(gpu, launch, k, value):
     assert Event.LIST_FULL in events(logits, launch, k, order="index")
 
 
-@each_launch
-@pytest.mark.parametrize("attack", ["blind", "decoy"])
+@pytest.mark.parametrize(("attack", "launch"), [*(("decoy", launch) for launch in LAUNCHES), ("blind", "cluster"), ("blind", "dealt")])
 def test_an_attack_fails_under_another_seed(gpu, launch, attack):
+    """Of the shorter rows, blinding would lower most scores: that is another distribution, under any seed."""
     taken = events(against_the_sample(launch, gpu, attack, torch.float32), launch, seed=SEED + 1_000_003)
     assert not taken & (Event.TOO_FEW | Event.LIST_FULL)
 

@@ -10,7 +10,7 @@ from cutlass import Float32, Int32
 from ..primitives.arithmetic import INT_MAX, clamp_plainly, fmax, magnitude, multiply_add, multiply_add_down, pick, smaller, top_bit
 from ..primitives.asm import as_bits, as_float
 from ..primitives.memory import load, load_if, load_words, reduce_into, store
-from ..primitives.threads import across_warp, lane, running_sum, sync_block, sync_named, thread, warp
+from ..primitives.threads import across_warp, lane, running_sum, sync_block, thread, warp
 from .block import Block
 from .config import TEAM_BINS
 
@@ -19,7 +19,6 @@ _INTEGER_ORIGIN_BITS = 0x4B400000
 _HUGE, _HUGE_BITS = 2.0**100, 0x71800000  # scores beyond this are masks or accidents, and must not stretch the bins
 _FINEST = 2.0**-11  # of a bin's width to its edges; after `zoomed` the edges must still be small multiples of the width
 _EXPONENT = 1 << 23
-_SAMPLERS_BARRIER = 1
 
 
 class Scale(NamedTuple):
@@ -72,15 +71,8 @@ def count(block: Block, address: Int32, valid: Any = True, weight: int = 1) -> N
     reduce_into(address if valid is True else pick(valid, address, block.at.bins + block.threads * 4), Int32(weight))
 
 
-def _sync(block: Block, warps: int) -> None:
-    if warps == block.config.warps:
-        sync_block()
-    else:
-        sync_named(_SAMPLERS_BARRIER, 32 * warps)
-
-
 def spread(block: Block, least: Float32, greatest: Float32, warps: int) -> tuple[Float32, Float32]:
-    """The least and the greatest ordinary score of the first warps' threads. Includes a barrier among those."""
+    """The least and the greatest ordinary score of the first warps' threads. Includes a barrier."""
 
     def mirrored(bits: Int32) -> Int32:
         return bits ^ ((bits >> 31) & INT_MAX)
@@ -90,23 +82,23 @@ def spread(block: Block, least: Float32, greatest: Float32, warps: int) -> tuple
         for score, missing in ((least, _HUGE_BITS), (greatest, ~_HUGE_BITS))
     )
     store(block.at.spreads + warp() * 8, across_warp(low, "min.s32"), across_warp(high, "max.s32"), when=lane() == 0)
-    _sync(block, warps)
+    sync_block()
     low, high = load_words(block.at.spreads + smaller(lane(), warps - 1) * 8, 2)
     return as_float(mirrored(across_warp(low, "min.s32"))), as_float(mirrored(across_warp(high, "max.s32")))
 
 
-def running_total(block: Block, value: Int32, warps: int | None = None) -> Int32:
+def running_total(block: Block, value: Int32) -> Int32:
     """The sum over this thread and those before it. Includes a barrier, and needs another before its next use."""
     through = running_sum(value)
     store(block.at.sums + warp() * 4, through, when=lane() == 31)
-    _sync(block, warps or block.config.warps)
+    sync_block()
     return through + across_warp(load_if(lane() < warp(), block.at.sums + lane() * 4, 0), "add.s32")
 
 
-def accumulate(block: Block, warps: int) -> tuple[Int32, Int32]:
-    """Wait for the first warps' counts, and clear them. Returns the counts before and through this thread's bin."""
-    _sync(block, warps)
+def accumulate(block: Block) -> tuple[Int32, Int32]:
+    """Wait for the block's counts, and clear them. Returns the counts before and through this thread's bin. Includes two barriers."""
+    sync_block()
     own = load(block.at.bins + thread() * 4)
     clear_bins(block)
-    through = running_total(block, own, warps)
+    through = running_total(block, own)
     return through - own, through

@@ -114,6 +114,8 @@ def estimate(block: Block, job: Job, noise: Jitter, draws: Draws, ring: Ring) ->
     first = single = Float32(float("-inf"))
     if thread() < SAMPLERS:
         first, single = _count_samples(block, job, noise, draws, ring.stages)
+    else:
+        _keep_step()
     sync_block()
     bound, edge, crowded_rank, depth = load_words(block.at.guess + _FLOOR, 4)
     floor, sieve = as_float(edge), Sieve.above(bound, ring.chunks)
@@ -124,6 +126,12 @@ def estimate(block: Block, job: Job, noise: Jitter, draws: Draws, ring: Ring) ->
         standing = _within_bin(block, crowded_rank, first, single, floor, depth < SAMPLERS - 1)
         floor, sieve = score_of(key_in(standing)), Sieve.at(standing, ring.chunks)
     return sieve, floor
+
+
+def _keep_step() -> None:
+    """The barriers of `spread` and `accumulate`, for the other warps. With named barriers, racecheck reports hazards across these."""
+    for _ in range(3):
+        sync_block()
 
 
 def survivors_scale(block: Block) -> Scale:
@@ -176,7 +184,7 @@ def _count_samples(block: Block, job: Job, noise: Jitter, draws: Draws, later_gr
     count(block, scale.address(block.at.bins, single), weight=0x10000)
     edge = pick(thread() < scale.deepest, scale.lower_edge(thread()), least)
     bound = bound_above(dtype, key_of(edge) - 1)
-    before, through = accumulate(block, _WARPS)
+    before, through = accumulate(block)
     crowded = ((through >> 16) > 2 * single_rank) | (thread() == scale.deepest)
     store(block.at.guess + _FLOOR, bound, edge, pick(crowded, single_rank, 0), thread(), when=_crosses(before, through, floor_ranks))
     store(block.at.guess + _BINS, scale.width, thread(), draws.section, 0, when=_crosses(before, through, ceiling_ranks))

@@ -24,6 +24,7 @@ from ..primitives.threads import (
     across_warp,
     any_in_block,
     any_in_warp,
+    from_lane,
     lane,
     running_sum,
     sync_block,
@@ -65,6 +66,10 @@ def prepare_cluster(block: Block) -> None:
     arrive_in_cluster()
 
 
+def _nothing(top_count: Int32) -> None:
+    pass
+
+
 class Team(Fixed):
     """Without a job, or for a dealt one, it is this block alone."""
 
@@ -77,11 +82,11 @@ class Team(Fixed):
         self.leader = self.size - 1  # the last, so that what it alone places can follow its own winners
 
     @cute.jit
-    def tally(self, split: Split, meanwhile: Callable[[list[Int32]], None] = lambda starts: None) -> tuple[Int32, Split]:
+    def tally(self, split: Split, meanwhile: Callable[[Int32], None] = _nothing) -> tuple[Int32, Split]:
         """Once the members of a range are in TEAM_BINS bins: the depth of the bin that holds the last winner, and the split by that bin.
 
-        Warp 0 is the judge. While it waits for the other blocks, the rest call `meanwhile` with this block's counts before each of
-        their lane's four bins.
+        Warp 0 is the judge. While it waits for the other blocks, the rest call `meanwhile` with this block's count in bin 0, and
+        find its counts before each bin in `at.windows`.
         """
         sync_block()
         counts = load_words(self.block.at.bins + lane() * 16, 4)
@@ -90,10 +95,13 @@ class Team(Fixed):
         sent = [pick(below(total, limit), total, limit) for total in running[1:]]  # unsigned: the longest rows count to 2**31
         low, high = sent[0] + (sent[1] << 16), sent[2] + (sent[3] << 16)
         inbox, barrier, parity = self._post(low, high)
+        if const_expr(meanwhile is not _nothing):
+            store(self.block.at.windows + lane() * 16, *running[:4], when=warp() == 0)
+            sync_block()
         if warp() == 0:
             self._judge(inbox, barrier, parity, split.wanted)
         else:
-            meanwhile(running[:4])
+            meanwhile(from_lane(running[1], 0))
         sync_block()
         clear_bins(self.block)
         depth, above, inside, _ = load_words(self.block.at.verdict, 4)

@@ -6,7 +6,7 @@ from cutlass import Boolean, Float32, Int32
 
 from ..primitives.arithmetic import below, pick
 from ..primitives.memory import fetch_add, load_words, store, store_narrow
-from ..primitives.threads import from_lane, lane, sync_block, sync_named, thread, warp
+from ..primitives.threads import lane, sync_block, thread
 from .block import Block
 from .candidates import ResidentRow, StreamedRow, Survivors
 from .config import FINALISTS, PLACES_AT, TEAM_BINS
@@ -14,7 +14,6 @@ from .histogram import Scale, accumulate, count
 from .scores import INFINITY_KEY, is_one_value, key_of, score_of
 from .team import Split, Team
 
-_SORTERS_BARRIER = 2
 _NAN = float("nan")
 _MOST_MEMBERS = 0x7FFF  # `placement` numbers them in half a word
 
@@ -54,7 +53,7 @@ def bin_at(block: Block, scale: Scale, depth: Int32, split: Split) -> Bin:
 def in_resident_row(block: Block, row: ResidentRow, scale: Scale) -> Bin:
     """With a bin for each thread, since nothing has been filtered out."""
     _count_row(block, row, scale)
-    before, through = accumulate(block, block.config.warps)
+    before, through = accumulate(block)
     store(block.at.verdict, thread(), before, through - before, 0, when=(before < block.k) & (through >= block.k))
     sync_block()
     depth, above, inside, _ = load_words(block.at.verdict, 4)
@@ -96,10 +95,8 @@ def in_survivors(block: Block, team: Team, survivors: Survivors, scale: Scale, f
             store(block.winners + slot * 4, position, when=valid & (slot < block.k))
             store_narrow(block.winners + PLACES_AT + slot * 2, index, 16, when=valid & (slot < block.k + FINALISTS))
 
-    def sort(starts: list[Int32]) -> None:
-        store(block.at.windows + lane() * 16, *starts, when=warp() == 1)
-        sync_named(_SORTERS_BARRIER, block.threads - 32)
-        hopeless = from_lane(starts[1], 0) > block.k + FINALISTS  # the top bin alone is more than can settle the matter
+    def sort(top_count: Int32) -> None:
+        hopeless = top_count > block.k + FINALISTS  # the top bin alone is more than can settle the matter
         Survivors(block, pick(hopeless, 0, survivors.count)).each_batch(sort_batch, idle_warps=1)
 
     survivors.each_batch(count_batch)
