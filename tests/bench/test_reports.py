@@ -64,7 +64,7 @@ def test_the_manual_shows_the_kept_results(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["sort"], "SUITE must be 'all' or some of topk"),
+        (["sort"], "SUITE must be 'all' or some of host, topk"),
         (["--only", "no such cell"], "matches no cell"),
         (["--only", "("], "must be a regular expression"),
         (["--peers", "{folder}"], "holds no built peers"),
