@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..kernels.contract import Device
-from ..kernels.onnx_prologue.config import Arguments, Batch, Redirection, Transform, Visibility, blocks_per_token
+from ..kernels.onnx_prologue.config import Arguments, Batch, Portion, Redirection, Transform, Visibility, blocks_per_token
 from ..reference import onnx_prologue as reference
 from ..reference.onnx_prologue import Operands, Settings
 from ..signatures import OnnxPrologue
@@ -48,6 +48,7 @@ def _arguments(operands: Operands, settings: Settings) -> Arguments:
             pages=pages,
             page_size=page_size,
         ),
+        portion=Portion(settings.first_token, len(operands.new_query)),
         transform=Transform(
             query_weight=operands.q_weight,
             key_weight=operands.k_weight,
@@ -89,4 +90,6 @@ def _plan(device: Device | None, tensors: Sequence[Any], options: Sequence[Any])
     [config] = signature._variants(device.limits)
     slots = max(settings.history, 0 if operands.selected_slots is None else operands.selected_slots.shape[1])
     turns = blocks_per_token(heads + 2 * operands.key.shape[1], slots)
-    return KernelCall(signature, config, tokens, turns, 1, _arguments(operands, settings))
+    return KernelCall(
+        signature, config, len(operands.new_query) if settings.first_token else tokens, turns, 1, _arguments(operands, settings)
+    )

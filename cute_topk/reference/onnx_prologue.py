@@ -11,7 +11,7 @@ from .cache import append_kv
 
 
 class Operands(NamedTuple):
-    """The operator's inputs, with heads as a dimension of their own, and then what the prologue leaves for the attention."""
+    """The operator's inputs, with heads as a dimension of their own, and then what the prologue leaves for one portion's attention."""
 
     query: Tensor
     key: Tensor
@@ -36,7 +36,7 @@ class Operands(NamedTuple):
     new_sink: Tensor | None
     bounds: Tensor  # a row for each `Bound`
     selected_slots: Tensor | None  # under a slot mapping: the slot of each selected position
-    window_slots: Tensor | None  # and for each request in turn, those of its last `history` past positions and its new ones
+    window_slots: Tensor | None  # and for each request in turn, those of all the positions in its tokens' windows
 
     @property
     def cache(self) -> KVCache:
@@ -46,10 +46,11 @@ class Operands(NamedTuple):
 class Settings(NamedTuple):
     causal: bool
     window: int  # its size; 0: none
-    history: int
+    history: int  # the most positions that a window can hold before its token's own
     interleaved: bool
     rotary_offset: int
     epsilon: float
+    first_token: int = 0  # of the portion, which is as long as `new_query`. The first portion writes all K and V
 
 
 class _Requests(NamedTuple):
@@ -61,9 +62,12 @@ class _Requests(NamedTuple):
     length: Tensor
     past: Tensor
 
+    def positions(self, tokens: Tensor) -> Tensor:
+        return self.past + tokens - self.first
+
 
 def _find_requests(operands: Operands, tokens: Tensor) -> _Requests:
-    cumulative = operands.cumulative.long().clamp(0, len(tokens))
+    cumulative = operands.cumulative.long().clamp(0, len(operands.query))
     number = (torch.searchsorted(cumulative[:-1], tokens, right=True) - 1).clamp_min(0)
     first, end = cumulative[number], cumulative[number + 1]
     return _Requests(number, (first <= tokens) & (tokens < end), first, end - first, operands.past[number].long())
@@ -101,37 +105,53 @@ def _transform(operands: Operands, settings: Settings, rows: Tensor, weight: Ten
     return rows
 
 
-def _redirect_window(operands: Operands, settings: Settings, requests: _Requests, tokens: Tensor, capacity: int) -> Tensor:
+def _windows(operands: Operands, settings: Settings, requests: _Requests, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Their starts and ends. Without windows, both are where the visible positions end."""
+    positions, capacity = requests.positions(tokens), operands.block_table.shape[1] * operands.key_cache.shape[1]
+    end = (positions + 1 if settings.causal else requests.past + requests.length).clamp(0, capacity) * requests.exists
+    return (positions + 1 - settings.window).clamp_min(0).minimum(end) if settings.window else end, end
+
+
+def _redirect_windows(operands: Operands, settings: Settings, requests: _Requests, tokens: Tensor, end: Tensor) -> Tensor:
     """Fills `window_slots`, and returns what turns each token's positions into its entries."""
     assert operands.window_slots is not None
-    past, origin = requests.past.clamp_max(capacity), (requests.number + 1) * settings.history + requests.first
-    oldest = torch.arange(-settings.history, 0, device=tokens.device)
-    for rows, ages in ((requests.exists, tokens - requests.first), (requests.exists & (tokens == requests.first), None)):
-        rows = rows[:, 0]
-        ages = oldest if ages is None else ages[rows]
-        slots = _read_slots(operands, _Requests(*(column[rows] for column in requests)), past[rows] + ages)
-        operands.window_slots[origin[rows] + ages] = slots
-    return origin - past
+    first = requests.first.clamp_min(settings.first_token)
+    rank = requests.number if len(operands.block_table) <= len(tokens) else first - settings.first_token
+    lowest = _windows(operands, settings, requests, first)[0]
+    listed = _windows(operands, settings, requests, tokens - 1)[1].where(tokens > first, lowest)
+    shift, added = rank * settings.history + first - settings.first_token - lowest, (end - listed)[:, 0]
+    owners = torch.repeat_interleave(added)
+    positions = end[owners] + (torch.arange(len(owners), device=owners.device) - added.cumsum(0)[owners])[:, None]
+    slots = _read_slots(operands, _Requests(*(column[owners] for column in requests)), positions)
+    operands.window_slots[positions + shift[owners]] = slots
+    return shift
+
+
+def _write_cache(operands: Operands, settings: Settings) -> None:
+    tokens = torch.arange(len(operands.query), device=operands.query.device)[:, None]
+    requests = _find_requests(operands, tokens)
+    positions = requests.positions(tokens)
+    slots = _table_slots(operands, requests, positions)[:, 0] if operands.slot_mapping is None else operands.slot_mapping
+    key = _transform(operands, settings, operands.key, operands.k_weight, positions)
+    append_kv(operands.cache, key, operands.value, slots.where(requests.exists[:, 0], -1))
 
 
 def onnx_prologue(operands: Operands, settings: Settings) -> None:
-    tokens = torch.arange(len(operands.query), device=operands.query.device)[:, None]
-    requests = _find_requests(operands, tokens)
-    positions = requests.past + tokens - requests.first
-    slots = _table_slots(operands, requests, positions)[:, 0] if operands.slot_mapping is None else operands.slot_mapping
-    operands.new_query.copy_(_transform(operands, settings, operands.query, operands.q_weight, positions))
-    key = _transform(operands, settings, operands.key, operands.k_weight, positions)
-    append_kv(operands.cache, key, operands.value, slots.where(requests.exists[:, 0], -1))
-    if operands.new_sink is not None and operands.sink is not None:
-        operands.new_sink.copy_(operands.sink)
+    if settings.first_token == 0:
+        _write_cache(operands, settings)
+        if operands.new_sink is not None and operands.sink is not None:
+            operands.new_sink.copy_(operands.sink)
 
-    capacity = operands.block_table.shape[1] * operands.key_cache.shape[1]
-    end = (positions + 1 if settings.causal else requests.past + requests.length).clamp(0, capacity) * requests.exists
-    start = (positions + 1 - settings.window).clamp_min(0).minimum(end) if settings.window else end
+    portion = slice(settings.first_token, settings.first_token + len(operands.new_query))
+    tokens = torch.arange(portion.start, portion.stop, device=operands.query.device)[:, None]
+    requests = _find_requests(operands, tokens)
+    operands.new_query.copy_(_transform(operands, settings, operands.query[portion], operands.q_weight, requests.positions(tokens)))
+    start, end = _windows(operands, settings, requests, tokens)
     selection_end = start if operands.auxiliary_lengths is None else operands.auxiliary_lengths[requests.number]
     if operands.selected_slots is not None:
-        operands.selected_slots.copy_(_read_slots(operands, requests, operands.indices.long().where(operands.indices < start, -1)))
-    shift = 0 if operands.window_slots is None else _redirect_window(operands, settings, requests, tokens, capacity)
+        indices = operands.indices[portion].long()
+        operands.selected_slots.copy_(_read_slots(operands, requests, indices.where(indices < start, -1)))
+    shift = 0 if operands.window_slots is None else _redirect_windows(operands, settings, requests, tokens, end)
     number = requests.number.where(requests.exists, -1)
     for bound, values in zip(Bound, (number, start + shift, end + shift, selection_end), strict=True):
         operands.bounds[bound] = values[:, 0]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cute_topk import jit
-from cute_topk.compat.onnxruntime import sparse_paged_attention
+from cute_topk.compat.onnxruntime import _portions, sparse_paged_attention
 from cute_topk.ops import prepared
 
 from .problems import BF16, F16, INT8, INT32, INT_MAX, INT_MIN, assert_near, dense_attention, integers
@@ -148,11 +148,20 @@ def check(call, run=sparse_paged_attention):
     assert_near(out.view_as(q), expected)
 
 
+@pytest.fixture(params=[None, 4000, 1], ids=["whole", "few_tokens", "one_token"])
+def in_portions(request, monkeypatch):
+    """With so little scratch memory that these small calls are split, also within a request."""
+    if request.param:
+        monkeypatch.setattr(_portions, "SCRATCH_BYTES", request.param)
+
+
+@pytest.mark.usefixtures("in_portions")
 @pytest.mark.parametrize("features", FEATURES)
 def test_features(device, features):
     check(make_call(features, device))
 
 
+@pytest.mark.usefixtures("in_portions")
 @pytest.mark.parametrize("features", ["window", "slots window", "slots everything noncausal"])
 def test_lengths_beyond_the_table_and_padding_tokens(device, features):
     call = make_call(features, device, lengths=(4, 2, 2, 5), past=(30, INT_MAX, INT_MIN, -2))
@@ -160,6 +169,7 @@ def test_lengths_beyond_the_table_and_padding_tokens(device, features):
     check(call)
 
 
+@pytest.mark.usefixtures("in_portions")
 def test_more_requests_than_a_warp_searches_at_once(device):
     lengths = [request % 3 for request in range(70)]
     call = make_call("slots window", device, lengths=lengths, past=[request % 29 for request in range(70)])
@@ -167,12 +177,58 @@ def test_more_requests_than_a_warp_searches_at_once(device):
     check(call)
 
 
+@pytest.mark.usefixtures("in_portions")
 @pytest.mark.parametrize("features", ["slots window packed rope", "auxiliary shared window slots rope"])
 def test_disordered_offsets_stay_within_the_tensors(device, features):
     call = make_call(features, device)
     for name in ("cumulative_sequence_length", "past_seqlens"):
         call[name][:4] = torch.tensor([INT_MIN, 7, 2, INT_MAX])
     assert sparse_paged_attention(**call).isfinite().all()
+
+
+@pytest.mark.parametrize("features", ["slots window rope", "slots everything noncausal"])
+@pytest.mark.parametrize("room", [6000, 9000, 14000])
+def test_portions_of_a_long_request_between_short_ones(device, monkeypatch, features, room):
+    monkeypatch.setattr(_portions, "SCRATCH_BYTES", room)
+    check(make_call(features, device, lengths=(2, 0, 27, 8), past=(9, 4, 3, 20)))
+
+
+def large_call(device, tokens, requests, heads, k, blocks, **attributes):
+    """With a slot mapping, which needs the most scratch memory."""
+    rows = torch.randn(tokens, (heads + 2 * KV_HEADS) * DIM, dtype=BF16, device=device)
+    caches = torch.randn(2, tokens // 256 + 8, 256, KV_HEADS, DIM, dtype=BF16, device=device)
+    return {
+        **{"query": rows, "key_cache": caches[0], "value_cache": caches[1], "num_heads": heads, "kv_num_heads": KV_HEADS},
+        "cumulative_sequence_length": torch.arange(requests + 1, dtype=INT32, device=device) * (tokens // requests),
+        "past_seqlens": integers(0, 1000, requests, device=device),
+        "block_table": integers(0, caches.shape[1], requests, blocks, device=device),
+        "slot_mapping": torch.arange(tokens, dtype=INT32, device=device),
+        "selected_indices": integers(0, 1000, 1, k, device=device).expand(tokens, k),
+        "selected_counts": integers(0, 64, tokens, device=device),
+        **attributes,
+    }
+
+
+LARGE = {
+    "many heads": (20_000, 4, 32, 8, 32, {}),
+    "long lists": (20_000, 4, HEADS, 2048, 32, {}),
+    "many tokens": (400_000, 100, HEADS, 8, 32, {"attention_mode": "local_plus_selected", "local_window_size": 16}),
+    "wide tables": (512, 256, HEADS, 8, 512, {"attention_mode": "local_plus_selected", "is_causal": 0}),
+}
+
+
+@pytest.mark.cuda_only
+@pytest.mark.parametrize("case", LARGE)
+def test_scratch_memory_stays_under_32_mib(gpu, monkeypatch, case):
+    call = large_call(gpu, *LARGE[case][:-1], **LARGE[case][-1])
+    torch.cuda.reset_peak_memory_stats()
+    out = sparse_paged_attention(**call)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 32 << 20
+
+    monkeypatch.setattr(_portions, "SCRATCH_BYTES", 1 << 40)
+    whole = sparse_paged_attention(**call)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() > 32 << 20
+    assert_near(out.view(len(out), -1, DIM), whole.view(len(out), -1, DIM).double())
 
 
 def test_no_tokens(device):
@@ -183,6 +239,7 @@ def test_under_torch_compile(device):
     check(make_call("packed norm rope sink softcap", device), torch.compile(sparse_paged_attention, fullgraph=True, backend="aot_eager"))
 
 
+@pytest.mark.usefixtures("in_portions")
 @pytest.mark.cuda_only
 def test_a_graph_replays_with_new_lengths(gpu):
     call = make_call("slots window packed", gpu)

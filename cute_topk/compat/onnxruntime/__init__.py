@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.onnx_prologue.config import Bound
 from ...ops import library, plans
 from ...ops.attention import prepare_attention
 from ...ops.onnx_prologue import Operands, Settings, prepare_prologue
 from ...sources import KVCache, Selected, Window
-from ._checks import LARGEST_LIST, check_call
+from . import _portions
+from ._checks import check_call
 
 __all__ = ["sparse_paged_attention"]
 
@@ -116,10 +116,6 @@ def _operands(call: SimpleNamespace, settings: Settings, dim: int) -> Operands:
             call.key.view(tokens, kv_heads, dim),
             call.value.view(tokens, kv_heads, dim),
         )
-    integers, redirected = call.selected_indices.new_empty, call.slot_mapping is not None
-    window_slots = len(call.block_table) * settings.history + tokens
-    if window_slots > LARGEST_LIST:
-        raise ValueError(f"with slot_mapping, the requests' windows must hold at most 2^30 positions together, got {window_slots}")
     return Operands(
         query=query,
         key=key,
@@ -140,11 +136,8 @@ def _operands(call: SimpleNamespace, settings: Settings, dim: int) -> Operands:
         q_weight=call.q_norm_weight,
         k_weight=call.k_norm_weight,
         sink=call.head_sink,
-        new_query=query.new_empty(query.shape),
         new_sink=None if call.head_sink is None else query.new_empty(heads, dtype=torch.float32),
-        bounds=integers(len(Bound), tokens),
-        selected_slots=integers(call.selected_indices.shape) if redirected and call.auxiliary_key is None else None,
-        window_slots=integers(window_slots) if redirected and settings.window else None,
+        **_portions.allocate(call, settings, query),
     )
 
 
@@ -157,15 +150,16 @@ def _slots_as_pages(name: str, rows: Tensor) -> Tensor:
 
 def _sources(call: SimpleNamespace, settings: Settings, operands: Operands) -> list[Selected | Window]:
     """What the attention reads, in terms of what the prologue is about to write."""
-    cache, table, counts = operands.cache, operands.block_table, operands.counts
+    cache, table = operands.cache, operands.block_table
+    indices, counts = (_portions.rows_of(tensor, settings, operands) for tensor in (operands.indices, operands.counts))
     requests, starts, ends, selection_ends = operands.bounds.unbind()
     if call.auxiliary_key is not None:  # each request's rows are one page, which the token's one-entry table names
         auxiliary = KVCache(call.auxiliary_key, call.auxiliary_value)
-        selection = Selected(auxiliary, operands.indices, counts=counts, ends=selection_ends, page_table=requests[:, None])
+        selection = Selected(auxiliary, indices, counts=counts, ends=selection_ends, page_table=requests[:, None])
     elif operands.selected_slots is not None:
         selection = Selected(cache, operands.selected_slots, counts=counts)
     else:
-        selection = Selected(cache, operands.indices, counts=counts, ends=selection_ends, page_table=table, requests=requests)
+        selection = Selected(cache, indices, counts=counts, ends=selection_ends, page_table=table, requests=requests)
     if not settings.window:
         return [selection]
     if operands.window_slots is None:
@@ -180,13 +174,14 @@ def _run(arguments: tuple[Any, ...], out: Tensor | None) -> Tensor:
     dim = _checked_head_size(call, arguments)
     settings = _settings(call)
     operands = _operands(call, settings, dim)
-    query = operands.new_query
-    out = query.new_empty(query.shape[0], call.num_heads * dim) if out is None else out
-    prologue = prepare_prologue(operands, settings)
-    sources = _sources(call, settings, operands)
-    attention = prepare_attention(query, sources, call.scale or None, call.softcap, operands.new_sink, out.view_as(query))
-    prologue()
-    attention()
+    out = call.query.new_empty(len(call.query), call.num_heads * dim) if out is None else out
+    by_head, launches = out.view_as(operands.query), []
+    for portion, own in _portions.split(settings, operands):
+        launches.append(prepare_prologue(own, portion))
+        sources, target = _sources(call, portion, own), _portions.rows_of(by_head, portion, own)
+        launches.append(prepare_attention(own.new_query, sources, call.scale or None, call.softcap, own.new_sink, target))
+    for launch in launches:
+        launch()
     return out
 
 

@@ -14,7 +14,7 @@ MOST_BLOCKS_PER_TOKEN = 32  # enough for one decode token's 128 heads or 4,096 i
 
 
 class Bound(IntEnum):
-    """The rows of the int32 `[4, tokens]` that the prologue leaves for the attention."""
+    """The rows of the int32 `[4, tokens of the portion]` that the prologue leaves for the attention."""
 
     REQUEST = 0  # -1 for a token of no request
     WINDOW_START = 1
@@ -35,6 +35,16 @@ class Batch(NamedTuple):
     capacity: I32  # positions that a row of the table covers
     pages: I32
     page_size: I32
+
+
+class Portion(NamedTuple):
+    """The tokens whose attention this launch prepares. What it leaves for that is numbered from the first of them.
+
+    The launch for a call's first portion also writes the K and V of all the others.
+    """
+
+    first: I32
+    tokens: I32
 
 
 class Transform(NamedTuple):
@@ -70,8 +80,8 @@ class Redirection(NamedTuple):
     counts: Column
     k: I32
     selected_slots: Address  # contiguous int32 [tokens, k]; 0: not wanted
-    window_slots: Address  # int32; for each request in turn, its last `history` past positions and its new ones. 0: not wanted
-    history: I32
+    window_slots: Address  # int32; for each request in turn, all the positions in its tokens' windows. 0: not wanted
+    history: I32  # the most positions that a window can hold before its token's own
 
 
 class Arguments(NamedTuple):
@@ -82,6 +92,7 @@ class Arguments(NamedTuple):
     heads: I32
     kv_heads: I32
     batch: Batch
+    portion: Portion
     transform: Transform
     visibility: Visibility
     redirection: Redirection

@@ -4,7 +4,7 @@ from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from ..append_kv.vectors import CHANNELS, head_address, store_vector, to_floats
 from ..attention.positions import Place, either, row_address
-from ..primitives.arithmetic import below, clamp, divide, larger, pick, smaller, widen
+from ..primitives.arithmetic import below, clamp, divide, larger, pick, widen
 from ..primitives.memory import load, load_column, load_if, store
 from ..primitives.threads import admit_next_kernel, await_previous_kernel, lane, thread, warp
 from .config import THREADS, WARPS, Arguments, Bound, PrologueConfig
@@ -17,19 +17,26 @@ def onnx_prologue(config: PrologueConfig, arguments: Arguments) -> None:
     if const_expr(config.early_launch):
         await_previous_kernel()
         admit_next_kernel()
-    token, turn, _ = cute.arch.block_idx()
-    turns = cute.arch.grid_dim()[1]
-    own, stride = turn * THREADS + thread(), turns * THREADS
+    number, turn, _ = cute.arch.block_idx()
+    token, attends = arguments.portion.first + number, number < arguments.portion.tokens
     request = find_request(arguments.batch, token)
     slot = written_slot(arguments.batch, request, token)
-    for row in range(turn * WARPS + warp(), arguments.heads + 2 * arguments.kv_heads, turns * WARPS):
+    first_row, rows = pick(attends, 0, arguments.heads), arguments.heads + pick(arguments.portion.first == 0, 2 * arguments.kv_heads, 0)
+    turns = cute.arch.grid_dim()[1]
+    for row in range(first_row + turn * WARPS + warp(), rows, turns * WARPS):
         _write_head(config, arguments, request, token, slot, row)
+    if attends:
+        _prepare_attention(config, arguments, request, token, turn * THREADS + thread(), turns * THREADS)
 
-    start, end, selection_end = _visible_positions(arguments, request, token)
+
+@cute.jit
+def _prepare_attention(config: PrologueConfig, arguments: Arguments, request: Request, token: Int32, own: Int32, stride: Int32) -> None:
+    start, end = _window(arguments, request, token)
+    selection_end = load_column(arguments.visibility.auxiliary_lengths, request.number, start, when=request.exists)
     if arguments.redirection.selected_slots != 0:
         _redirect_selection(arguments, request, token, selection_end, own, stride)
     if arguments.redirection.window_slots != 0:
-        shift = _redirect_window(arguments, request, token, own, stride)
+        shift = _redirect_window(arguments, request, token, end, own, stride)
         start, end = start + shift, end + shift
     _write_bounds(arguments, request, token, start, end, selection_end, when=own == 0)
     for head in range(own, pick((token == 0) & (arguments.sink != 0), arguments.heads, 0), stride):
@@ -54,44 +61,49 @@ def _write_head(config: PrologueConfig, arguments: Arguments, request: Request, 
     for channel in range(lane() * CHANNELS, part.channels, WARP_CHANNELS):
         words = transformed_vector(config.dtype, transform, head, position, channel)
         if of_query:
-            store(head_address(arguments.new_query, token, number) + widen(channel) * 2, *words)
+            store(head_address(arguments.new_query, token - arguments.portion.first, number) + widen(channel) * 2, *words)
         else:
             store_vector(config.dtype, config.stored, words, target, part.scale, number, channel, exists)
 
 
-def _visible_positions(arguments: Arguments, request: Request, token: Int32) -> tuple[Int32, Int32, Int32]:
-    """The window's start and end, and the selection's end. A selection from the main cache stops where the window starts."""
+def _window(arguments: Arguments, request: Request, token: Int32) -> tuple[Int32, Int32]:
+    """Its start and end. Without one, both are where the visible positions end: a selection from the main cache stops at the start."""
     visibility, position = arguments.visibility, request.position(token)
     capacity = Int64(pick(request.exists, arguments.batch.capacity, 0))
     end = Int32(clamp(pick(visibility.causal != 0, position + 1, request.past + Int64(request.length)), Int64(0), capacity))
     start = pick(visibility.window > 0, Int32(clamp(position + 1 - visibility.window, Int64(0), Int64(end))), end)
-    return start, end, load_column(visibility.auxiliary_lengths, request.number, start, when=request.exists)
+    return start, end
 
 
 @cute.jit
 def _redirect_selection(arguments: Arguments, request: Request, token: Int32, end: Int32, own: Int32, stride: Int32) -> None:
     """Entries past the token's count are left as they were: the attention is given the same count."""
     lists = arguments.redirection
-    indices, slots = lists.indices + widen(token) * lists.index_stride, lists.selected_slots + widen(token) * widen(lists.k) * 4
+    indices = lists.indices + widen(token) * lists.index_stride
+    slots = lists.selected_slots + widen(token - arguments.portion.first) * widen(lists.k) * 4
     for entry in range(own, clamp(load_column(lists.counts, token), 0, lists.k), stride):
         position = load_if(end > 0, indices + widen(entry) * 4, -1)
         store(slots + widen(entry) * 4, read_slot(arguments.batch, request, Int64(position), below(position, end)))
 
 
 @cute.jit
-def _redirect_window(arguments: Arguments, request: Request, token: Int32, own: Int32, stride: Int32) -> Int32:
-    """Each token lists its own position, and a request's first also the past. Returns what turns a position into its entry."""
-    lists, batch = arguments.redirection, arguments.batch
-    past = smaller(request.past, Int64(batch.capacity))
-    newest = token - request.first
-    oldest = pick(newest == 0, Int32(larger(-Int64(lists.history), smaller(-past, Int64(0)))), newest)
-    origin = (request.number + 1) * lists.history + request.first
-    for age in range(oldest + own, pick(request.exists, newest + 1, oldest), stride):
-        store(lists.window_slots + Int64(origin + age) * 4, read_slot(batch, request, past + Int64(age)))
-    return origin - Int32(past)
+def _redirect_window(arguments: Arguments, request: Request, token: Int32, end: Int32, own: Int32, stride: Int32) -> Int32:
+    """Each token lists what its window adds to its predecessor's. Returns what turns a position into its entry.
+
+    A request has `history` entries and one for each token. Where requests outnumber the portion's tokens, they are ranked by those.
+    """
+    lists, batch, portion = arguments.redirection, arguments.batch, arguments.portion
+    first = larger(request.first, portion.first)
+    rank = pick(batch.requests <= portion.tokens, request.number, first - portion.first)
+    lowest = _window(arguments, request, first)[0]
+    listed = pick(token > first, _window(arguments, request, token - 1)[1], lowest)
+    shift = rank * lists.history + first - portion.first - lowest
+    for entry in range(listed + shift + own, end + shift, stride):
+        store(lists.window_slots + widen(entry) * 4, read_slot(batch, request, Int64(entry - shift)))
+    return shift
 
 
 def _write_bounds(arguments: Arguments, request: Request, token: Int32, start: Int32, end: Int32, last: Int32, when: Boolean) -> None:
-    number = pick(request.exists, request.number, -1)
+    number, portion = pick(request.exists, request.number, -1), arguments.portion
     for bound, value in ((Bound.REQUEST, number), (Bound.WINDOW_START, start), (Bound.WINDOW_END, end), (Bound.SELECTION_END, last)):
-        store(arguments.visibility.bounds + (widen(arguments.batch.tokens) * bound.value + widen(token)) * 4, value, when=when)
+        store(arguments.visibility.bounds + (widen(portion.tokens) * bound.value + widen(token - portion.first)) * 4, value, when=when)
