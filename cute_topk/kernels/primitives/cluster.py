@@ -30,6 +30,7 @@ def publish_barriers() -> None:
 
 
 def arrive_in_cluster(order: str = "relaxed") -> None:
+    """The hardware does not wait here, but compute-sanitizer's memcheck does: no warp may need another to get past this first."""
     statement(f"barrier.cluster.arrive.{order}.aligned;")
 
 
@@ -47,9 +48,9 @@ def expect_bytes(barrier: Int32, size: Any, when: Any = None) -> None:
     statement("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, size, when=when)
 
 
-def announce_bytes(barrier: Int32, size: Any, when: Any = None) -> None:
-    """`expect_bytes` for a barrier that `in_block` gave."""
-    statement("mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [$0], $1;", barrier, size, when=when)
+def arrive_in_block(barrier: Int32, when: Any = None) -> None:
+    """`arrive` at a barrier that `in_block` gave. It orders no access to memory."""
+    statement("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$0];", barrier, when=when)
 
 
 def await_barrier(barrier: Int32, parity: Any = 0, scope: str = "cta") -> None:

@@ -12,12 +12,12 @@ The blocks of a cluster take turns on the token's tiles, and merge their results
 """
 
 import cutlass
-from cutlass import cute
+from cutlass import Int32, cute
 
 from ...primitives.cluster import arrive_in_cluster, make_barrier, publish_barriers
 from ...primitives.threads import admit_next_kernel, arrive_named, set_registers, thread
 from ..arguments import Arguments
-from .block import BARRIERS_READY, find_task, find_token, shared
+from .block import BARRIERS_READY, blocks_in_cluster, find_task, find_token, shared
 from .gather import gather, prefetch_indices, prefetch_tables
 from .layout import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .query import stage_query
@@ -32,7 +32,7 @@ REGISTERS_AT_LAUNCH = 128
 def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
     """Each role finds its work for itself, and does what it can before it waits for the previous kernel.
 
-    The cluster's barrier opens once every block can receive: its own barriers exist, and its scorers are done with the query.
+    The cluster's barrier opens once every block's own barriers exist.
     """
     role = cute.arch.make_warp_uniform(thread() >> 7)
     registers = config.schedule.registers[config.sources - 1]
@@ -45,6 +45,7 @@ def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
     elif role == 1:
         _make_barriers(config)
         set_registers(registers[1], REGISTERS_AT_LAUNCH)
+        arrive_in_cluster()
         prefetch_tables(config, arguments, find_token(arguments))
         score(config, arguments)
     else:
@@ -66,5 +67,8 @@ def _make_barriers(config: DecodeConfig) -> None:
     arrive_named(BARRIERS_READY, config.threads)
 
 
-def _arrivals(config: DecodeConfig, barrier: int) -> int:
-    return 4 if barrier < config.offsets.merged else 1 if barrier < config.offsets.stage_free else VALUE_WARPS
+def _arrivals(config: DecodeConfig, barrier: int) -> int | Int32:
+    offsets = config.offsets
+    if barrier == offsets.inboxes_free:
+        return blocks_in_cluster(config)
+    return 4 if barrier < offsets.merged else 1 if barrier < offsets.stage_free else VALUE_WARPS

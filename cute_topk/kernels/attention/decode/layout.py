@@ -37,6 +37,7 @@ class Offsets(NamedTuple):
     weighed: int  # [slot] scorers to value warps
     merged: int  # [2] from the cluster: statistics, and partial results
     query_landed: int
+    inboxes_free: int  # every block's scorers to the whole cluster
     stage_free: int  # [stage] value warps to gatherers
     slot_free: int  # [slot] value warps to scorers
     end: int
@@ -170,6 +171,7 @@ class DecodeConfig(AttentionConfig):
             "weighed": SLOTS * 8,
             "merged": 2 * 8,
             "query_landed": 8,
+            "inboxes_free": 8,
             "stage_free": self.stages * 8,
             "slot_free": SLOTS * 8,
         }

@@ -4,10 +4,10 @@ import math
 from functools import reduce
 from operator import add, mul
 
-from cutlass import Boolean, Float32, Int32, const_expr, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from ...primitives.arithmetic import divide, exp2, fmax, log2, pick, reciprocal, smaller
-from ...primitives.cluster import await_barrier, await_cluster, cluster_rank, expect_bytes, in_block, send
+from ...primitives.cluster import arrive_in_block, await_barrier, await_cluster, cluster_rank, expect_bytes, in_block, send
 from ...primitives.memory import load, load_words, store
 from ...primitives.threads import arrive_named, lane, sync_named, thread
 from ..arguments import Arguments
@@ -32,9 +32,21 @@ def _statistics_at(config: DecodeConfig, rank: Int32, head: Int32) -> Int32:
 
 @cute.jit
 def await_peers(config: DecodeConfig) -> None:
-    """Until the other blocks can receive. Each thread calls it once."""
+    """Until the other blocks' barriers exist. Each thread calls it once."""
     if blocks_in_cluster(config) > 1:
         await_cluster()
+
+
+def free_inbox(config: DecodeConfig) -> None:
+    """Tell every block that the scorers are done with the query, whose place the inbox takes. It must follow their barrier."""
+    peer, size = thread() - WARPGROUP, blocks_in_cluster(config)
+    arrive_in_block(in_block(shared(config.offsets.inboxes_free), smaller(peer, size - 1)), when=(peer < size) & (size > 1))
+
+
+@cute.jit
+def await_inboxes(config: DecodeConfig) -> None:
+    if blocks_in_cluster(config) > 1:
+        await_barrier(shared(config.offsets.inboxes_free), 0, "cluster")
 
 
 @cute.jit
@@ -45,8 +57,7 @@ def exchange_statistics(config: DecodeConfig, arguments: Arguments, head: Int32,
         store(_statistics_at(config, 0, head), top, total, when=thread() < WARPGROUP + config.heads)
         sync_named(SCORERS, WARPGROUP)
     else:
-        if const_expr(not config.holds_query):
-            await_cluster()
+        await_barrier(shared(config.offsets.inboxes_free), 0, "cluster")
         _send_statistics(config, head, top, total, barrier)
         expect_bytes(barrier, size * (config.heads * 8), when=thread() == WARPGROUP)
         await_barrier(barrier, 0, "cluster")

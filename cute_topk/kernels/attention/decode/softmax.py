@@ -16,7 +16,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, tanh
-from ...primitives.cluster import arrive, arrive_in_cluster, await_barrier, has_ended
+from ...primitives.cluster import arrive, await_barrier, has_ended
 from ...primitives.memory import load_if, load_words, store, store_narrow
 from ...primitives.mma import pack, pin, publish_to_async_units, store_matrices
 from ...primitives.threads import any_at_named, from_partner, lane, sync_named, sync_warp, thread
@@ -41,7 +41,7 @@ from .block import (
 from .dots import RowScales, dot_products, load_row_scales
 from .layout import WARPGROUP, DecodeConfig
 from .products import Fragments, Operand, load_fragments
-from .shares import await_peers, exchange_statistics, merges_means
+from .shares import await_peers, exchange_statistics, free_inbox, merges_means
 
 HEADROOM = 6.0  # a new maximum gets the weight 2^6, which leaves f16 20 octaves of normal numbers below it
 LIMIT = 14.0  # no weight passes 2^14, so its product with a ratio below 2 fits f16
@@ -51,13 +51,13 @@ LIMIT = 14.0  # no weight passes 2^14, so its product with a ratio below 2 fits 
 def score(config: DecodeConfig, arguments: Arguments) -> None:
     totals = cute.make_rmem_tensor(2 * config.octets, Float32)  # of the thread's rows, for each of its heads
     totals.fill(0.0)
+    await_peers(config)
     sync_named(QUERY_READY, 3 * WARPGROUP)
     query: Any = Operand(shared(config.offsets.query), config.query_pitch, config.heads)
     if const_expr(config.holds_query):
         query = load_fragments(query, config.query_channels)
         sync_named(SCORERS, WARPGROUP)  # ends the reads; a releasing arrival would too, but takes a microsecond
-        arrive_in_cluster()
-        await_peers(config)
+        free_inbox(config)
 
     tile, held = Int32(0), Boolean(False)
     mask = await_tile(config, tile)
@@ -69,9 +69,9 @@ def score(config: DecodeConfig, arguments: Arguments) -> None:
         mask = await_tile(config, tile)
     _hand_over(config, tile - 1, held)
 
-    if const_expr(not config.holds_query):
-        arrive_in_cluster()
     head, total = _reduce_rows(config, _as_list(totals), add)
+    if const_expr(not config.holds_query):
+        free_inbox(config)
     if merges_means(config):
         _ask_for_means(config, tile, head, total)
     exchange_statistics(config, arguments, head, total)

@@ -35,7 +35,7 @@ from .layout import TILE, VALUE_WARPS, DecodeConfig
 from .merge import Column, deal_parcels, merge, plan_route
 from .products import WIDEN, Operand, Step, Term, load_fragments, multiply_by_group, multiply_by_warp, scale_rows
 from .query import load_channel_scale
-from .shares import await_peers, merges_means
+from .shares import await_inboxes, await_peers, merges_means
 
 EARLY_LOADS = 8  # of four registers each, that mma.sync leaves room for while the weights are being worked out
 
@@ -48,8 +48,9 @@ def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     columns, deal = _describe_columns(config, warp, is_last), deal_parcels(config)
     if const_expr(config.has_few_heads):  # done now, it costs registers and no time
         route = plan_route(config, arguments, task, deal, columns)
+    await_peers(config)
     if const_expr(config.holds_query):
-        await_peers(config)
+        await_inboxes(config)
     sums = cute.make_rmem_tensor(len(usual) * config.heads // 2, Float32)
     tiles = Int32(0)
     if const_expr(usual == last):
@@ -65,7 +66,7 @@ def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     if const_expr(not config.has_few_heads):
         route = plan_route(config, arguments, task, deal, columns)
     if const_expr(not config.holds_query):
-        await_peers(config)
+        await_inboxes(config)
     merge(config, arguments, task, route, _finish_columns(config, arguments, task, columns, is_last, sums))
 
 
