@@ -9,16 +9,15 @@ from itertools import accumulate
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, Uint64, const_expr, cute
+from cutlass import Boolean, Int32, Int64, Uint64, const_expr, cute
 
-from ..primitives.arithmetic import count_bits, divide, larger, pick, top_bit
-from ..primitives.memory import load, load_if, load_words, reduce_into, store
-from ..primitives.threads import sync_block, thread
+from ..primitives.arithmetic import count_bits, divide, larger, pick, smaller, top_bit
+from ..primitives.memory import load, load_words, reduce_into, store
+from ..primitives.threads import across_warp, lane, running_sum, sync_block, thread, warp
 from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
 from .config import GATHERED_AT, LARGEST_SAMPLED_K
-from .histogram import running_total
 from .placement import Share
 from .scores import NAN_KEY, key_of, unpacked
 from .team import WINNERS_BARRIER, Team
@@ -29,27 +28,43 @@ _LEVEL_BYTES = 4 * LARGEST_SAMPLED_K
 _GROUP = 2  # winners that a thread handles side by side
 
 
+def prepare_order(block: Block, team: Team) -> None:
+    """Once the list is free, and while the finalists are on their way."""
+    _clear(block, block.at.list, pick(Boolean(team.rank == team.leader), LARGEST_SAMPLED_K, 0))
+
+
 @cute.jit
 def put_in_order(block: Block, team: Team, job: Job, share: Share) -> Share:
     """Afterwards the leader has the whole row, and the others nothing."""
-    source, count = block.winners, pick(job.length < block.k, job.length, block.k)
-    if team.together:
-        source = block.winners + GATHERED_AT
-        for i in cutlass.range(thread(), share.count, block.threads, unroll=1):
-            team.give_leader(source + (share.first + i) * 4, WINNERS_BARRIER, load(block.winners + i * 4))
-    leads = Int32(team.rank) == team.leader
+    leads, count = Int32(team.rank) == team.leader, smaller(job.length, block.k)
     if leads & (count > 0):
         trie = _Trie(block, job, count)
-        trie.clear(0)
         sync_block()
         if team.together:
-            team.await_gifts(WINNERS_BARRIER, count * 4)
-        trie.sort(source)
+            team.await_gifts(WINNERS_BARRIER, share.first * 4)
+        trie.sort(share.first)
+    elif team.together:
+        for i in cutlass.range(thread(), share.count, block.threads, unroll=1):
+            team.give_leader(block.winners + GATHERED_AT + (share.first + i) * 4, WINNERS_BARRIER, load(block.winners + i * 4))
     return Share(Int32(0), pick(leads, block.k, 0))
 
 
+def _clear(block: Block, level: Int32, words: Int32) -> None:
+    for first in range(0, LARGEST_SAMPLED_K, 4 * block.threads):
+        store(level + 4 * first + 16 * thread(), 0, 0, 0, 0, when=first + 4 * thread() < words)
+    store(_offsets(block, level) + 4 * thread(), 0, when=thread() < 32)
+
+
+def _offsets(block: Block, level: Int32) -> Int32:
+    """A level's table of the set bits that come before each warp's share of its words."""
+    return block.at.windows + divide(level - block.at.list, _LEVEL_BYTES // (32 * 4))
+
+
 class _Trie(Fixed):
-    """A thread keeps winners `thread + j * threads` in registers. Two levels' words and one's running counts lie where the list was."""
+    """A thread keeps winners `thread + j * threads` in registers. Two levels, and the running counts of one, lie where the list was.
+
+    Where it has fewer, it repeats another winner. That sets the same bits and gets the same slot, so no step has to ask.
+    """
 
     def __init__(self, block: Block, job: Job, count: Int32) -> None:
         self.block, self.job, self.count = block, job, count
@@ -61,33 +76,27 @@ class _Trie(Fixed):
         self.keys = cute.make_rmem_tensor(self.items, Int64 if self.score_bits else Int32)
         self.numbers = cute.make_rmem_tensor(self.items, Int32)
 
-    def words(self, level: Any) -> Int32:
-        return self.block.at.list + (level & 1) * _LEVEL_BYTES
-
-    def clear(self, level: Any) -> None:
-        for first in range(0, _LEVEL_BYTES, 16 * self.block.threads):
-            store(self.words(level) + first + 16 * thread(), 0, 0, 0, 0, when=first + 16 * thread() < _LEVEL_BYTES)
-
     @cute.jit
-    def sort(self, source: Int32) -> None:
-        """The first level's words must be clear."""
+    def sort(self, gathered: Int32) -> None:
+        """So many winners came from other blocks, and the rest are the block's own."""
         bits = self.position_bits + self.score_bits
-        levels = divide(larger(bits - _ROOT_BITS, 1) + _DIGIT_BITS - 1, _DIGIT_BITS)
+        shift = divide(larger(bits - _ROOT_BITS, 1) - 1, _DIGIT_BITS) * _DIGIT_BITS  # of the digit that the level holds
+        level, other = self.block.at.list, self.block.at.list + _LEVEL_BYTES
+        prefixes = Int32(1) << larger(bits - shift - _DIGIT_BITS, 0)
         self.keys.fill(0)
         self.numbers.fill(0)
-        self._for_each(self._load, source, levels * _DIGIT_BITS)
-        prefixes = Int32(1) << larger(bits - levels * _DIGIT_BITS, 0)
-        for level in cutlass.range(levels, unroll=1):
-            shift = (levels - 1 - level) * _DIGIT_BITS
-            self._for_each(self._insert, self.words(level), shift)
+        self._for_each(self._begin, gathered, level, shift)
+        while shift > 0:
             sync_block()
-            self._count_bits(self.words(level), prefixes)
-            if shift > 0:
-                self.clear(level + 1)
+            self._count_bits(level, prefixes)
+            _clear(self.block, other, self.count)
             sync_block()
-            self._for_each(self._descend, self.words(level), shift)
-            prefixes = self.count
-        self._for_each(self._place)
+            self._for_each(self._go_on, level, other, shift)
+            level, other, shift, prefixes = other, level, shift - _DIGIT_BITS, self.count
+        sync_block()
+        self._count_bits(level, prefixes)
+        sync_block()
+        self._for_each(self._end, level)
         sync_block()
 
     def _for_each(self, step: Any, *arguments: Any) -> None:
@@ -104,11 +113,23 @@ class _Trie(Fixed):
     def _present(self, j: int) -> Any:
         return thread() + j * self.block.threads < self.count
 
-    def _load(self, group: range, source: Int32, shift: Int32) -> None:
-        positions = [load_if(self._present(j), source + (thread() + j * self.block.threads) * 4, 0) for j in group]
+    def _begin(self, group: range, gathered: Int32, level: Int32, shift: Int32) -> None:
+        winners, repeated = self.block.winners, smaller(thread(), self.count - 1)
+        indices = [pick(self._present(j), thread() + j * self.block.threads, repeated) for j in group]
+        positions = [load(pick(i < gathered, winners + GATHERED_AT, winners - gathered * 4) + i * 4) for i in indices]
         keys = [self._by_score(position) for position in positions] if self.score_bits else positions
         for j, key in zip(group, keys, strict=True):
-            self.keys[j], self.numbers[j] = key, Int32(_shifted(key, shift))
+            self.keys[j] = key
+            self._insert(j, level, Int32(_shifted(key, shift + _DIGIT_BITS)), shift)
+
+    def _go_on(self, group: range, level: Int32, following: Int32, shift: Int32) -> None:
+        for j, number in zip(group, self._descend(group, level, shift), strict=True):
+            self._insert(j, following, number, shift - _DIGIT_BITS)
+
+    def _end(self, group: range, level: Int32) -> None:
+        for j, slot in zip(group, self._descend(group, level, Int32(0)), strict=True):
+            position = Int32(self.keys[j]) & ((Int32(1) << self.position_bits) - 1) if self.score_bits else self.keys[j]
+            store(self.block.winners + slot * 4, position, when=self._present(j))
 
     def _by_score(self, position: Int32) -> Int64:
         config = self.block.config
@@ -119,20 +140,21 @@ class _Trie(Fixed):
     def _digit(self, j: int, shift: Int32) -> Int32:
         return Int32(1) << (Int32(_shifted(self.keys[j], shift)) & 31)
 
-    def _insert(self, group: range, words: Int32, shift: Int32) -> None:
-        """An absent winner sets no bit, in a word of its own."""
-        for j in group:
-            present = self._present(j)
-            reduce_into(words + pick(present, self.numbers[j], thread()) * 4, pick(present, self._digit(j, shift), 0), "or.b32")
+    def _insert(self, j: int, level: Int32, number: Int32, shift: Int32) -> None:
+        self.numbers[j] = number
+        reduce_into(level + number * 4, self._digit(j, shift), "or.b32")
 
     @cute.jit
-    def _count_bits(self, words: Int32, prefixes: Int32) -> None:
-        first, running = thread() * self.own_words, [Int32(0)] * (self.own_words + 1)
-        if first < prefixes:
-            running = self._running_bits(words + first * 4)
-        before = running_total(self.block, running[-1]) - running[-1]
-        if first < prefixes:
-            self._store_counts(self.counts + first * 2, before, running)
+    def _count_bits(self, level: Int32, prefixes: Int32) -> None:
+        """Each warp counts within its share of the words, and adds its total to the offsets of those after it.
+
+        What lies past the last prefix need not be clear: it can only spoil counts that nobody reads.
+        """
+        first = thread() * self.own_words
+        if (thread() & -32) * self.own_words < prefixes:
+            running = self._running_bits(level + first * 4)
+            reduce_into(_offsets(self.block, level) + lane() * 4, pick(lane() > warp(), across_warp(running[-1], "add.s32"), 0))
+            self._store_counts(self.counts + first * 2, running_sum(running[-1]) - running[-1], running)
 
     def _running_bits(self, address: Int32) -> list[Int32]:
         words = [word for offset in range(0, 4 * self.own_words, 16) for word in load_words(address + offset, 4)]
@@ -143,16 +165,17 @@ class _Trie(Fixed):
         for j in range(0, len(pairs), 4):
             store(address + 4 * j, *pairs[j : j + 4])
 
-    def _descend(self, group: range, words: Int32, shift: Int32) -> None:
-        numbers = [pick(self._present(j), self.numbers[j], 0) for j in group]
-        loaded = [(load(self.counts + number * 2, element="u16"), load(words + number * 4)) for number in numbers]
-        for j, (before, word) in zip(group, loaded, strict=True):
-            self.numbers[j] = before + count_bits(word & (self._digit(j, shift) - 1))
-
-    def _place(self, group: range) -> None:
-        for j in group:
-            position = Int32(self.keys[j]) & ((Int32(1) << self.position_bits) - 1)
-            store(self.block.winners + self.numbers[j] * 4, position, when=self._present(j))
+    def _descend(self, group: range, level: Int32, shift: Int32) -> list[Int32]:
+        """The numbers of the winners' prefixes that are one digit longer."""
+        offsets, share = _offsets(self.block, level), 32 * self.own_words
+        loaded = [
+            (load(level + n * 4), load(self.counts + n * 2, element="u16"), load(offsets + divide(n, share) * 4))
+            for n in (self.numbers[j] for j in group)
+        ]
+        return [
+            offset + before + count_bits(word & (self._digit(j, shift) - 1))
+            for j, (word, before, offset) in zip(group, loaded, strict=True)
+        ]
 
 
 def _group(first: int) -> range:

@@ -94,9 +94,7 @@ def _place_member(block: Block, team: Team, split: Split, unranked: Boolean, ind
 
 @cute.jit
 def settle(block: Block, team: Team, split: Split, unranked: Boolean) -> Share:
-    """Wait until all is placed, and rank the finalists if there are any."""
-    sync_block()
-    block.mark("placed")
+    """Rank the finalists, if there are any. It must follow a barrier."""
     first, kept = split.earlier_winners, Int32(0)
     if unranked:
         first += smaller(split.earlier_members, split.wanted)

@@ -27,7 +27,7 @@ from .config import FINALISTS, TEAM_BINS
 from .histogram import Scale, spread
 from .merge import header_of, merge, merge_rest
 from .narrowing import Range, narrow
-from .ordering import put_in_order
+from .ordering import prepare_order, put_in_order
 from .output import prefetch_table, with_table, write
 from .placement import enter_sorted_finalists, place_by_bin, place_by_range, settle
 from .sample import Jitter, draw, estimate, glimpse, survivors_scale
@@ -99,6 +99,10 @@ def _take_all(block: Block, job: Job) -> Bin:
 
 def _finish(block: Block, team: Team, job: Job, candidates: Any, split: Split, unranked: Boolean) -> None:
     spoiled = _apply_nan_rule(block, team, job, candidates)
+    sync_block()
+    block.mark("placed")
+    if block.config.order:
+        prepare_order(block, team)
     share = settle(block, team, split, unranked)
     if block.config.order:
         share = put_in_order(block, team, job, share)
