@@ -8,6 +8,9 @@ import functools
 from typing import Any
 
 import torch
+from cuda.bindings import driver
+
+from cute_topk.jit.driver import call
 
 L2_KERNEL, CODE_KERNEL = "evict_l2", "evict_code"
 
@@ -65,23 +68,14 @@ ret;
 """
 
 
-def _driver(function: str, *arguments: Any) -> Any:
-    from cuda.bindings import driver
-
-    error, *results = getattr(driver, function)(*arguments)
-    if error != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{function} failed: {error!r}")
-    return results[0] if results else None
-
-
 @functools.cache
 def _load(name: str, source: str) -> Any:
-    return _driver("cuModuleGetFunction", _driver("cuModuleLoadData", source.encode() + b"\0"), name.encode())
+    return call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, source.encode() + b"\0"), name.encode())
 
 
 def _launch(kernel: Any, blocks: int, threads: int, *addresses: int) -> None:
     parameters = (addresses, (ctypes.c_void_p,) * len(addresses))
-    _driver("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, torch.cuda.current_stream().cuda_stream, parameters, 0)
+    call(driver.cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, torch.cuda.current_stream().cuda_stream, parameters, 0)
 
 
 class Evictor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from cute_topk import jit
-from cute_topk.kernels.contract import Column, Device, KernelConfig, Limits, flatten
+from cute_topk.kernels.contract import Column, Device, KernelConfig, Limits
 from cute_topk.kernels.operands import Matrix, Windows
 from cute_topk.kernels.topk import config
 from cute_topk.kernels.topk.arguments import OnNan, Outputs, Problem
@@ -49,11 +49,10 @@ def call_with(inputs: TopkProblem, choice: config.Choice) -> Callable[[], torch.
     windows = Windows(logits, cell.rows, cell.width, Column(inputs.lens.data_ptr(), 4), none, none, 1, -1, 1)
     outputs = Outputs(out, 0, -1, none, Matrix(*none), 0, 0, 1, 1, none, Matrix(*none), Matrix(*none), 0)
     problem = Problem(windows, cell.k, OnNan.LARGEST.value, outputs)
-    run = topk_launch.launcher(jit.kernels(_Kernels((choice.config,)), device)[choice.config], choice, device, problem)
-    scalars = [scalar or 0 for scalar in flatten(problem)]
+    launch = topk_launch.launcher(jit.kernels(_Kernels((choice.config,)), device)[choice.config], choice, device, problem)
 
     def call() -> torch.Tensor:
-        run(scalars.copy())
+        launch.start()
         return inputs.out
 
     return call

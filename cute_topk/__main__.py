@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from . import signatures, warmup
-from .jit import Signature, cache, devices, key
+from .jit import Signature, cache, devices
 from .jit.architectures import SUPPORTED, target_named
+from .jit.toolchain import toolchain
 
 EXAMPLE = "TopK(dtype=torch.bfloat16, k=2048, order='index')"
 
@@ -58,9 +59,9 @@ def _version(package: str) -> str:
 
 
 def _show_info(_: argparse.Namespace) -> None:
-    rows = [(package, _version(package)) for package in ("cute-topk", "torch", "apache-tvm-ffi", "cuda-bindings")]
+    rows = [(package, _version(package)) for package in ("cute-topk", "torch", "cuda-bindings")]
     try:
-        rows.append(("CuTe DSL", key.toolchain()))
+        rows.append(("CuTe DSL", toolchain()))
     except (ImportError, RuntimeError) as error:
         rows.append(("CuTe DSL", f"cannot be imported: {error}"))
     rows.append(("Python", f"{platform.python_version()} on {platform.machine()}"))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from ..kernels.contract import Device
+from . import driver
 from .architectures import SUPPORTED, target_for, target_named
 
 DeviceLike = torch.device | str | int | None
@@ -43,9 +44,8 @@ def obstacle(index: int) -> str | None:
     major, minor = torch.cuda.get_device_capability(index)
     if target_for(major, minor) is None:
         return f"cuda:{index} ({torch.cuda.get_device_name(index)}) is sm_{major}{minor}; there are kernels for {SUPPORTED}"
-    for module, package in (("cutlass", "nvidia-cutlass-dsl"), ("tvm_ffi", "apache-tvm-ffi")):
-        if importlib.util.find_spec(module) is None:
-            return f"the package {package} is not installed"
+    if importlib.util.find_spec("cutlass") is None:
+        return "the package nvidia-cutlass-dsl is not installed"
     return None
 
 
@@ -58,8 +58,6 @@ def is_available(device: DeviceLike = None) -> bool:
 def _probe(index: int) -> Device:
     if reason := obstacle(index):
         raise RuntimeError(f"cute_topk cannot run: {reason}")
-    from . import driver
-
     properties = torch.cuda.get_device_properties(index)
     target = target_for(properties.major, properties.minor)
     assert target is not None
@@ -138,6 +136,4 @@ def is_capturing(device: Device) -> bool:
 
 def allocate_zeroed(device: Device, size: int) -> int:
     """The address of zeroed memory that lasts as long as the process. Allowed during graph capture, and no part of the graph."""
-    from . import driver
-
     return driver.allocate_zeroed(device.index, size)

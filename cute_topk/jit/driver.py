@@ -1,5 +1,6 @@
 """What is asked of the CUDA driver directly. All of it is allowed while a graph is being captured."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,56 +15,101 @@ LARGEST_CLUSTER = 16  # the hardware's limit, with non-portable sizes allowed
 _EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 
-def _call(function: Any, *arguments: Any) -> Any:
+def failure(name: str, status: Any) -> RuntimeError:
+    return RuntimeError(f"{name} failed with {status.name}")
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    """A driver function's first result, if it has any."""
     status, *results = function(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+        raise failure(function.__name__, status)
     return results[0] if results else None
 
 
+@functools.cache
+def _primary_context(index: int) -> Any:
+    """The one that PyTorch uses. Never released: what is made in it lasts as long as the process."""
+    call(driver.cuInit, 0)
+    return call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, index))
+
+
 @contextmanager
-def _on_device(index: int) -> Iterator[Any]:
-    """Enter the context that PyTorch uses for this GPU, outside any capture's rules; then put the thread back as it was."""
-    _call(driver.cuInit, 0)
-    handle = _call(driver.cuDeviceGet, index)
-    mode = _call(driver.cuThreadExchangeStreamCaptureMode, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+def in_context(index: int) -> Iterator[None]:
+    """Make this GPU the thread's current one, and then put the thread back as it was."""
+    call(driver.cuCtxPushCurrent, _primary_context(index))
     try:
-        # Never released: what is made in the context lasts as long as the process.
-        _call(driver.cuCtxPushCurrent, _call(driver.cuDevicePrimaryCtxRetain, handle))
-        try:
-            yield handle
-        finally:
-            _call(driver.cuCtxPopCurrent)
+        yield
     finally:
-        _call(driver.cuThreadExchangeStreamCaptureMode, mode)
+        call(driver.cuCtxPopCurrent)
+
+
+@contextmanager
+def _outside_capture(index: int) -> Iterator[Any]:
+    """`in_context`, and free of any capture's rules. Gives the GPU's handle."""
+    with in_context(index):
+        mode = call(driver.cuThreadExchangeStreamCaptureMode, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            yield call(driver.cuCtxGetDevice)
+        finally:
+            call(driver.cuThreadExchangeStreamCaptureMode, mode)
 
 
 def allocate_zeroed(index: int, size: int) -> int:
-    with _on_device(index):
-        address = _call(driver.cuMemAlloc, size)
-        stream = _call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+    with _outside_capture(index):
+        address = call(driver.cuMemAlloc, size)
+        stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
         try:
-            _call(driver.cuMemsetD8Async, address, 0, size, stream)
-            _call(driver.cuStreamSynchronize, stream)
+            call(driver.cuMemsetD8Async, address, 0, size, stream)
+            call(driver.cuStreamSynchronize, stream)
         finally:
-            _call(driver.cuStreamDestroy, stream)
+            call(driver.cuStreamDestroy, stream)
     return int(address)
 
 
+def load_kernel(index: int, code: bytes, shared_bytes: int, clustered: bool) -> Any:
+    """The one kernel in some machine code, ready to be launched in any context of this GPU. It is never unloaded."""
+    attribute = driver.CUfunction_attribute
+    settings = {
+        attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: shared_bytes,
+        attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: 100 if shared_bytes else 0,
+    }
+    if clustered:
+        settings[attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
+    with _outside_capture(index) as device:
+        library = call(driver.cuLibraryLoadData, code, [], [], 0, [], [], 0)
+        [kernel] = call(driver.cuLibraryEnumerateKernels, 1, library)
+        for name, value in settings.items():
+            call(driver.cuKernelSetAttribute, name, value, kernel, device)
+        call(driver.cuKernelGetFunction, kernel)  # or the first launch would have to copy the code to the GPU
+    return driver.CUfunction(int(kernel))
+
+
+def launch_shape(grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int = 0, early: bool = False) -> Any:
+    """For the default stream. A `cluster` of 0 is none; an `early` kernel may start before the previous one ends."""
+    names, attributes = driver.CUlaunchAttributeID, []
+    if cluster:
+        attributes.append(size := driver.CUlaunchAttribute())
+        size.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size.value.clusterDim.x, size.value.clusterDim.y, size.value.clusterDim.z = cluster, 1, 1
+    if early:
+        attributes.append(overlap := driver.CUlaunchAttribute())
+        overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+    shape = driver.CUlaunchConfig()
+    shape.gridDimX, shape.gridDimY, shape.gridDimZ = *grid, 1
+    shape.blockDimX, shape.blockDimY, shape.blockDimZ = threads, 1, 1
+    shape.sharedMemBytes = shared_bytes
+    shape.attrs, shape.numAttrs = attributes, len(attributes)
+    return shape
+
+
 def _clusters_at_once(kernel: Any, size: int, shared_bytes: int) -> int:
-    shape = driver.CUlaunchAttribute()
-    shape.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = size, 1, 1
-    launch = driver.CUlaunchConfig()
-    launch.gridDimX, launch.gridDimY, launch.gridDimZ = size, 1, 1
-    launch.blockDimX, launch.blockDimY, launch.blockDimZ = 128, 1, 1
-    launch.sharedMemBytes = shared_bytes
-    launch.attrs, launch.numAttrs = [shape], 1
-    status, count = driver.cuOccupancyMaxActiveClusters(kernel, launch)
+    status, count = driver.cuOccupancyMaxActiveClusters(kernel, launch_shape((size, 1), 128, shared_bytes, size))
     if status == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
         return 0
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"cuOccupancyMaxActiveClusters failed with {status.name}")
+        raise failure("cuOccupancyMaxActiveClusters", status)
     return int(count)
 
 
@@ -71,14 +117,14 @@ def cluster_waves(index: int) -> list[tuple[int, int]]:
     """(size, how many such clusters run at once with one block per SM), for every size above 1 that fits, largest first."""
     attribute = driver.CUfunction_attribute
     try:
-        with _on_device(index) as handle:
+        with _outside_capture(index) as device:
             # A block that takes all the shared memory has its SM to itself.
             most = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-            shared_bytes = _call(driver.cuDeviceGetAttribute, most, handle)
-            module = _call(driver.cuModuleLoadData, _EMPTY_KERNEL)  # left loaded: unloading waits for the device
-            kernel = _call(driver.cuModuleGetFunction, module, b"empty")
-            _call(driver.cuFuncSetAttribute, kernel, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
-            _call(driver.cuFuncSetAttribute, kernel, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+            shared_bytes = call(driver.cuDeviceGetAttribute, most, device)
+            module = call(driver.cuModuleLoadData, _EMPTY_KERNEL)  # left loaded: unloading waits for the device
+            kernel = call(driver.cuModuleGetFunction, module, b"empty")
+            call(driver.cuFuncSetAttribute, kernel, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+            call(driver.cuFuncSetAttribute, kernel, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
             counts = {size: _clusters_at_once(kernel, size, shared_bytes) for size in range(LARGEST_CLUSTER, 1, -1)}
     except RuntimeError as error:
         log.warning("cuda:%d did not say which clusters fit (%s); kernels will run without clusters, and slower", index, error)

@@ -17,18 +17,12 @@ from pathlib import Path
 
 from ..kernels import contract
 from ..kernels.contract import KernelConfig
+from .toolchain import toolchain
 
 KERNELS = contract.__name__.rpartition(".")[0]
 
 # The DSL's settings that reach the workers. Each changes the object code; the others are kept from them.
 COMPILER_SETTINGS = ("CUTE_DSL_LINEINFO", "CUTE_DSL_DEBUG", "CUTE_DSL_ENABLE_ASSERTIONS", "CUTE_DSL_COMPILER_OPT")
-
-
-def toolchain() -> str:
-    """The DSL's version and the CUDA build that it chose for this driver, such as "4.8.0 cu13"."""
-    import cutlass
-
-    return f"{cutlass.__version__} cu{cutlass.CUDA_VERSION.major}"
 
 
 def _unit_of(module: str) -> str:

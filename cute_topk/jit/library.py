@@ -5,17 +5,16 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from ..kernels.contract import Device, KernelConfig, Limits
-from . import loading
 from .architectures import Target
 from .build import Build, default_workers
 from .cache import Cache
 from .key import kernel_key
-from .loading import Launch
+from .launching import Kernel
 
 log = logging.getLogger("cute_topk")
 
@@ -36,8 +35,8 @@ class WarmupReport:
 
 
 _growing = threading.RLock()
-_functions: dict[tuple[KernelConfig, str], Callable[..., None]] = {}  # never dropped: captured graphs point into them
-_launchers: dict[tuple[Signature, Device], Mapping[KernelConfig, Launch]] = {}
+_loaded: dict[tuple[KernelConfig, int], Kernel] = {}  # by the GPU's number
+_by_signature: dict[tuple[Signature, Device], Mapping[KernelConfig, Kernel]] = {}
 _warm: set[tuple[Signature, Device]] = set()
 
 
@@ -81,25 +80,23 @@ def _object_code(
 
 
 def _load(signatures: Sequence[Signature], device: Device, workers: int | None, progress: bool | None, announced: bool) -> tuple[int, int]:
-    """Make the signatures' launchers. Returns how many kernels were compiled, and how many came from the disk."""
-    variants = {signature: signature._variants(device.limits) for signature in signatures if (signature, device) not in _launchers}
-    needed = [config for configs in variants.values() for config in configs if (config, device.arch) not in _functions]
+    """Returns how many kernels were compiled, and how many came from the disk."""
+    variants = {signature: signature._variants(device.limits) for signature in signatures if (signature, device) not in _by_signature}
+    needed = [config for configs in variants.values() for config in configs if (config, device.index) not in _loaded]
     code, compiled = _object_code(needed, device.arch, workers, progress, None if announced else signatures[0])
     for config, object_code in code.items():
-        _functions[config, device.arch] = loading.load(object_code)
+        _loaded[config, device.index] = Kernel(config, object_code, device.index)
     for signature, configs in variants.items():
-        _launchers[signature, device] = {config: loading.bind(_functions[config, device.arch], device.index) for config in configs}
+        _by_signature[signature, device] = {config: _loaded[config, device.index] for config in configs}
     return compiled, len(code) - compiled
 
 
-def kernels(signature: Signature, device: Device) -> Mapping[KernelConfig, Launch]:
+def kernels(signature: Signature, device: Device) -> Mapping[KernelConfig, Kernel]:
     """All the signature's kernels, in the order of its variants; built and loaded on first use."""
-    launchers = _launchers.get((signature, device))
-    if launchers is None:
+    if (signature, device) not in _by_signature:
         with _growing:
             _load([signature], device, workers=None, progress=None, announced=False)
-        launchers = _launchers[signature, device]
-    return launchers
+    return _by_signature[signature, device]
 
 
 def warm_device(signatures: Sequence[Signature], device: Device, workers: int | None = None, progress: bool | None = None) -> WarmupReport:

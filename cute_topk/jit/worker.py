@@ -30,12 +30,9 @@ def _compile_next(parent: Connection) -> bytes:
     config, arch, key = parent.recv()
 
     from cute_topk.jit.key import forget_sources, kernel_key
-    from cute_topk.jit.scratch import scratch_file
-    from cute_topk.kernels.entry import export_kernel
+    from cute_topk.kernels.entry import compile_kernel
 
-    with scratch_file() as path:
-        export_kernel(config, arch, str(path))
-        code = path.read_bytes()
+    code = compile_kernel(config, arch)
     forget_sources()
     if kernel_key(config, arch) != key:  # checked last, so that nothing is ever stored under a key that does not describe it
         raise RuntimeError("the kernel's sources or the installed DSL have changed since this process started: restart it")

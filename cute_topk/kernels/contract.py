@@ -4,6 +4,7 @@ A kernel takes scalars only, tensors being addresses and strides. So one compile
 integer width, and an optional tensor is an address of zero.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeAlias, get_type_hints
@@ -18,7 +19,6 @@ else:
     Address = I64
 
 KIB = 1 << 10
-EXPORTED_NAME = "launch"  # the function in a kernel's object code
 
 
 class Column(NamedTuple):
@@ -104,6 +104,7 @@ class KernelConfig:
         return False
 
 
+@functools.cache
 def fields(record: type) -> dict[str, Any]:
     """A record's field types: another record, or an annotated scalar."""
     return get_type_hints(record, include_extras=True)

@@ -1,11 +1,7 @@
-"""Turns a configuration into a compiled launcher: `launch(anchor, grid_x, grid_y, cluster, *scalars)`.
-
-The anchor is any one-dimensional byte tensor on the GPU. It is never read: the FFI takes the device and its current stream from it.
-"""
+"""Turns a configuration into machine code: one kernel, whose parameters are the scalars of the configuration's `arguments`."""
 
 import importlib
 import inspect
-import platform
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +9,9 @@ import cutlass
 from cutlass import Int32, cute
 from cutlass._mlir import ir
 
-from .contract import EXPORTED_NAME, KernelConfig, fields, is_record, scalar_types
+from .contract import KernelConfig, fields, is_record, scalar_types
+
+_FAT_BINARY = bytes.fromhex("50ed55ba")  # how the driver's container for machine code begins
 
 
 def _assemble(record: type, scalars: Iterator[Any]) -> Any:
@@ -29,8 +27,8 @@ def _with_parameters(function: Callable[..., None], name: str, parameters: dict[
     return function
 
 
-def compile_kernel(config: KernelConfig, arch: str, options: str = "") -> Any:
-    """Compile without a GPU. The result has `export_to_c`."""
+def compile_kernel(config: KernelConfig, arch: str, options: str = "") -> bytes:
+    """Needs no GPU. `options` are the DSL's."""
     module, _, name = config.program.partition(":")
     body = getattr(importlib.import_module(module), name)
     kinds = {f"scalar{i}": getattr(cutlass, kind) for i, kind in enumerate(scalar_types(config.arguments))}
@@ -40,39 +38,29 @@ def compile_kernel(config: KernelConfig, arch: str, options: str = "") -> Any:
 
     kernel = cute.kernel(preprocess=False)(_with_parameters(on_device, f"cute_topk_{name}", kinds))
 
-    def on_host(*values: Any) -> None:
-        _, grid_x, grid_y, cluster, *scalars, stream = values
+    def on_host(blocks: Int32, *scalars: Any) -> None:
+        """Never run: the DSL compiles only a kernel that something launches. A constant grid could find its way into the code."""
         kernel(*scalars).launch(
-            grid=(grid_x, grid_y, 1),
+            grid=(blocks, blocks, 1),
             block=(config.threads, 1, 1),
-            cluster=(cluster, 1, 1) if config.clustered else None,
+            cluster=(blocks, 1, 1) if config.clustered else None,
             smem=config.shared_bytes,
             min_blocks_per_mp=config.blocks_per_sm,
-            preferred_smem_carveout=100 if config.shared_bytes else 0,  # left out, the DSL asks the driver
+            preferred_smem_carveout=0,  # left out, the DSL asks the driver
             use_pdl=config.early_launch,
-            stream=stream,
         )
 
-    shape = {"anchor": cute.Tensor, "grid_x": Int32, "grid_y": Int32, "cluster": Int32}
-    launcher = cute.jit(preprocess=False)(_with_parameters(on_host, "launch", shape | kinds | {"stream": inspect.Parameter.empty}))
-    anchor = cute.runtime.make_fake_compact_tensor(cutlass.Uint8, (cute.sym_int(),))
-    stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    examples = [kind(1) for kind in (Int32, Int32, Int32, *kinds.values())]
-    return cute.compile(launcher, anchor, *examples, stream, options=f"--enable-tvm-ffi --gpu-arch {arch} {options}")
+    parameters = {"blocks": Int32} | kinds
+    launcher = cute.jit(preprocess=False)(_with_parameters(on_host, "launch", parameters))
+    examples = [kind(1) for kind in parameters.values()]
+    return _machine_code(cute.compile(launcher, *examples, options=f"--gpu-arch {arch} {options}", no_jit_engine=True).ir_module)
 
 
-def _target_any_x86(module: Any) -> None:
-    """Left alone, the launcher would use this CPU's AVX, and crash on an older one that shares the cache."""
-    with module.context:
-        baseline = ir.Attribute.parse('[["target-cpu", "x86-64"], ["target-features", "+sse2"]]')
-        for operation in module.body.operations:
-            if operation.operation.name == "llvm.func":
-                operation.attributes["passthrough"] = baseline
-
-
-def export_kernel(config: KernelConfig, arch: str, path: str) -> None:
-    """Write an object file with the kernel and its launcher."""
-    compiled = compile_kernel(config, arch)
-    if platform.machine() == "x86_64":
-        _target_any_x86(compiled.ir_module)
-    compiled.export_to_c(path, function_name=EXPORTED_NAME)
+def _machine_code(module: Any) -> bytes:
+    """It is a constant of the host's code."""
+    constants = (operation.attributes["value"] for operation in module.body.operations if "value" in operation.attributes)
+    strings = (ir.StringAttr(constant).value_bytes for constant in constants if isinstance(constant, ir.StringAttr))
+    found = [string for string in strings if string.startswith(_FAT_BINARY)]
+    if len(found) != 1:
+        raise RuntimeError(f"DSL {cutlass.__version__} made {len(found)} binaries of one kernel")
+    return found[0]

@@ -1,7 +1,8 @@
 """From tensors to a launch's scalars, and how an operation remembers them.
 
 Checking a call takes several times as long as launching it. So an operation keeps a plan for each combination of layouts and
-options that has passed its checks, and a later call only writes its addresses into a copy of the plan's scalars.
+options that has passed its checks, and a later call only writes its addresses into the plan's launch. So each
+thread has its own plans.
 """
 
 from collections.abc import Hashable
@@ -41,6 +42,11 @@ def slot(record: type, path: str) -> int:
             return index + (slot(kind, rest) if rest else 0)
         index += len(list(scalar_types(kind))) if is_record(kind) else 1
     raise KeyError(path)
+
+
+def without_tensors(scalars: list[Any]) -> list[Any]:
+    """With 0 for each tensor and each None, which stand for addresses."""
+    return [0 if scalar is None or isinstance(scalar, torch.Tensor) else scalar for scalar in scalars]
 
 
 def pitch(tensor: torch.Tensor | None, dimension: int = 0) -> int:

@@ -7,6 +7,7 @@ empty call, the planner returns a function to run instead.
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from threading import get_ident
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch import Tensor
 from .. import jit
 from ..kernels.attention.arguments import Heads
 from ..kernels.contract import Column, Device, KernelConfig, flatten
-from .plans import NO_PLAN, is_wide, pitch, remember
+from .plans import NO_PLAN, is_wide, pitch, remember, without_tensors
 
 VECTOR_BYTES = 16  # no check or kernel asks for more alignment than this
 
@@ -31,8 +32,7 @@ class KernelCall(NamedTuple):
 class _Plan(NamedTuple):
     device: Device
     launch: jit.Launch
-    scalars: list[Any]
-    addresses: list[tuple[int, int]]  # (which scalar, which tensor)
+    addresses: list[tuple[int, int]]  # (which word of the launch, which tensor)
 
 
 Planner = Callable[[Device | None, Sequence[Any], Sequence[Any]], KernelCall | Callable[[], Any]]
@@ -67,21 +67,29 @@ def is_aligned(tensor: Tensor, size: int = VECTOR_BYTES) -> bool:
 
 
 def _make_plan(device: Device, call: KernelCall, tensors: Sequence[Tensor | None]) -> _Plan:
-    values = [call.grid_x, call.grid_y, call.cluster, *flatten(call.arguments)]
+    values = flatten(call.arguments)
     numbers = {id(tensor): number for number, tensor in enumerate(tensors) if tensor is not None and tensor.numel()}
     # An empty tensor is never read, but its address of 0 would say that it is absent. So it borrows another's.
     borrowed = min(numbers.values())
-    addresses = [(place, numbers.get(id(value), borrowed)) for place, value in enumerate(values) if isinstance(value, Tensor)]
-    scalars = [0 if value is None or isinstance(value, Tensor) else value for value in values]
-    return _Plan(device, jit.kernels(call.signature, device)[call.config], scalars, addresses)
+    places = [place for place, value in enumerate(values) if isinstance(value, Tensor)]
+    launch = jit.kernels(call.signature, device)[call.config].plan((call.grid_x, call.grid_y), call.cluster, without_tensors(values))
+    words = jit.words_of(call.config.arguments, places)
+    return _Plan(device, launch, [(word, numbers.get(id(values[place]), borrowed)) for word, place in zip(words, places, strict=True)])
+
+
+def _run(plan: _Plan, tensors: Sequence[Any]) -> None:
+    words, start = plan.launch
+    for word, number in plan.addresses:
+        words[word] = tensors[number].data_ptr()
+    start()
 
 
 def prepare(planner: Planner, tensors: Sequence[Any], options: tuple[Any, ...]) -> Callable[[], Any]:
-    """Check a call and compile its kernels. Nothing is written until the result is called, while `tensors` are still alive."""
+    """Check a call and compile its kernels. Nothing is written until the same thread calls the result."""
     key: Hashable = None
     try:
         layouts = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES) for t in tensors]
-        key = (planner, *options, *map(type, options), *layouts)  # the types, because 1.0 and True equal 1
+        key = (planner, get_ident(), *options, *map(type, options), *layouts)  # the types, because 1.0 and True equal 1
         plan = _plans[key]
         known = plan.device is jit.device_of(tensors[0])
     except NO_PLAN:
@@ -95,7 +103,4 @@ def prepare(planner: Planner, tensors: Sequence[Any], options: tuple[Any, ...]) 
             return call
         assert device is not None
         plan = remember(_plans, key, _make_plan(device, call, distinct))
-    scalars = plan.scalars.copy()
-    for place, number in plan.addresses:
-        scalars[place] = tensors[number].data_ptr()
-    return partial(plan.launch, *scalars)
+    return partial(_run, plan, tensors)

@@ -3,37 +3,32 @@
 This is `prepared.prepare` written out for one operation. The kernel can take less time than the call, so a microsecond here counts.
 """
 
-from collections.abc import Callable, Hashable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Hashable
+from threading import get_ident
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from .. import jit
-from ..kernels.contract import Device, flatten
+from ..kernels.contract import Device
 from ..kernels.topk.arguments import OnNan, Outputs, Problem
 from ..reference import topk as reference
 from ..signatures import TopK
 from . import checks, library, topk_launch
-from .plans import NO_PLAN, is_wide, layout, pitch, remember, slot
+from .plans import NO_PLAN, is_wide, layout, pitch, remember
 from .prepared import integers
 from .windows import checked_windows, matrix
 
 _ON_NAN = {mode.name.lower(): mode.value for mode in OnNan}
-_LOGITS, _LENS, _STARTS, _ENDS = (slot(Problem, f"windows.{name}") for name in ("logits", "lens", "starts", "ends"))
-_OUT, _OFFSETS, _TABLE, _REQUESTS, _VALUES, _POSITIONS = (
-    slot(Problem, f"outputs.{name}") for name in ("indices", "offsets", "table", "requests", "values", "positions")
+_LOGITS, _LENS, _STARTS, _ENDS = topk_launch.words_of(*(f"problem.windows.{name}" for name in ("logits", "lens", "starts", "ends")))
+_OUT, _OFFSETS, _TABLE, _REQUESTS, _VALUES, _POSITIONS = topk_launch.words_of(
+    *(f"problem.outputs.{name}" for name in ("indices", "offsets", "table", "requests", "values", "positions"))
 )
+_ONE, _MINUS_ONE = 1, -1  # Python keeps one copy of each, and `is` tells them from 1.0 and True
 
-
-class _Plan(NamedTuple):
-    device: Device
-    run: Callable[..., None]
-    scalars: list[int]  # a flattened Problem, with 0 for every address
-
-
-_plans: dict[Hashable, _Plan] = {}
+_plans: dict[Hashable, tuple[jit.Launch, Device]] = {}
 
 
 def indexer_topk(
@@ -94,16 +89,17 @@ def indexer_topk(
     key: Any = None
     try:
         # A plan keeps its device alive, so the id cannot pass to another. The types are here because 1.0 and True equal 1.
-        # The tensors of most calls are spelled out, to save calling `layout`.
+        # The tensors of most calls are spelled out, to save calling `layout`, and what is left at its default takes no room.
         key = (
-            id(jit.device_of(logits)), logits.shape, logits.stride(), logits.dtype,
+            get_ident(), id(jit.device_of(logits)), logits.shape, logits.stride(), logits.dtype, k, type(k), order, on_nan,
             lens is None or (lens.shape, lens.stride(), lens.dtype, lens.get_device()),
             out is None or (out.shape, out.stride(), out.dtype, out.get_device()),
-            page_table is None or (page_table.shape, page_table.stride(), page_table.dtype, page_table.get_device()),
+            page_table is page_size is None
+            or (page_table.shape, page_table.stride(), page_table.dtype, page_table.get_device(), page_size, type(page_size)),  # type: ignore[union-attr]
             starts is ends is offsets is requests is out_values is out_positions is None
             or tuple(map(layout, (starts, ends, offsets, requests, out_values, out_positions))),
-            k, next_n, compress_ratio, page_size, fill, order, on_nan,
-            type(k), type(next_n), type(compress_ratio), type(page_size), type(fill),
+            (next_n is compress_ratio is _ONE and fill is _MINUS_ONE)
+            or (next_n, compress_ratio, fill, type(next_n), type(compress_ratio), type(fill)),
         )  # fmt: skip
         plan = _plans.get(key)
     except NO_PLAN:
@@ -122,30 +118,31 @@ def indexer_topk(
                 offsets=offsets, page_table=page_table, page_size=page_size, requests=requests, fill=fill,
                 out=out, out_values=out_values, out_positions=out_positions,
             )  # fmt: skip
-        plan = remember(_plans, key, _plan(signature, device, Problem(windows, signature.k, _ON_NAN[on_nan], outputs)))
+        problem = Problem(windows, signature.k, _ON_NAN[on_nan], outputs)
+        plan = remember(_plans, key, (topk_launch.plan(signature, device, problem), device))
 
     if out is None:
         out = _new_out(logits, k)
-    scalars = plan.scalars.copy()
-    scalars[_LOGITS] = logits.data_ptr()
-    scalars[_OUT] = out.data_ptr()
+    words, start = plan[0]
+    words[_LOGITS] = logits.data_ptr()
+    words[_OUT] = out.data_ptr()
     if lens is not None:
-        scalars[_LENS] = lens.data_ptr()
+        words[_LENS] = lens.data_ptr()
     if starts is not None:
-        scalars[_STARTS] = starts.data_ptr()
+        words[_STARTS] = starts.data_ptr()
     if ends is not None:
-        scalars[_ENDS] = ends.data_ptr()
+        words[_ENDS] = ends.data_ptr()
     if offsets is not None:
-        scalars[_OFFSETS] = offsets.data_ptr()
+        words[_OFFSETS] = offsets.data_ptr()
     if page_table is not None:
-        scalars[_TABLE] = page_table.data_ptr() or scalars[_OUT]  # an empty table is never read, but 0 would mean that there is none
+        words[_TABLE] = page_table.data_ptr() or words[_OUT]  # an empty table is never read, but 0 would mean that there is none
     if requests is not None:
-        scalars[_REQUESTS] = requests.data_ptr()
+        words[_REQUESTS] = requests.data_ptr()
     if out_values is not None:
-        scalars[_VALUES] = out_values.data_ptr()
+        words[_VALUES] = out_values.data_ptr()
     if out_positions is not None:
-        scalars[_POSITIONS] = out_positions.data_ptr()
-    plan.run(scalars)
+        words[_POSITIONS] = out_positions.data_ptr()
+    start()
     return out
 
 
@@ -189,11 +186,6 @@ def _checked_outputs(
         positions=matrix(positions),
         wide_positions=is_wide(positions),
     )
-
-
-def _plan(signature: TopK, device: Device, problem: Problem) -> _Plan:
-    run = topk_launch.plan(signature, device, problem)
-    return _Plan(device, run, [value if isinstance(value, int) else 0 for value in flatten(problem)])
 
 
 _operator = library.define(

@@ -1,24 +1,28 @@
 """Launching a checked top-k: the kernel, its grid, its workspace and its seed."""
 
 import contextlib
-import functools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
 
 import torch
 
 from .. import jit
-from ..kernels.contract import Device
+from ..kernels.contract import Device, flatten
 from ..kernels.topk import config
-from ..kernels.topk.arguments import OutputForm, Problem
+from ..kernels.topk.arguments import Arguments, OutputForm, Problem
 from ..signatures import TopK
 from . import workspace
+from .plans import slot, without_tensors
 
-Run = Callable[[list[int]], None]
-"""Launches a flattened `Problem` on the current stream, and uses the list up."""
 
+def words_of(*fields: str) -> list[int]:
+    """Where fields of `Arguments`, such as "problem.windows.lens", begin among a launch's words."""
+    return jit.words_of(Arguments, [slot(Arguments, field) for field in fields])
+
+
+_SEED, _HEADERS, _LISTS, _TRACE = words_of("seed", "headers", "lists", "trace")
 _random_bits = random.Random().getrandbits  # seeded by the system, and apart from the application's generator
 
 
@@ -33,7 +37,7 @@ class _Overrides:
 _overrides = _Overrides()
 
 
-def plan(signature: TopK, device: Device, problem: Problem) -> Run:
+def plan(signature: TopK, device: Device, problem: Problem) -> jit.Launch:
     """For problems like this one, which has tensors or None in place of addresses."""
     kernels, windows = jit.kernels(signature, device), problem.windows
     configs = cast(tuple[config.TopKConfig, ...], tuple(kernels))
@@ -41,18 +45,20 @@ def plan(signature: TopK, device: Device, problem: Problem) -> Run:
     return launcher(kernels[choice.config], choice, device, problem)
 
 
-def launcher(kernel: jit.Launch, choice: config.Choice, device: Device, problem: Problem) -> Run:
-    launch, fixed = functools.partial(kernel, *choice.grid, choice.cluster), (*_shortcuts(problem), *choice.division)
+def launcher(kernel: jit.Kernel, choice: config.Choice, device: Device, problem: Problem) -> jit.Launch:
+    """Its caller writes the addresses of the problem's tensors."""
+    arguments = Arguments(problem, *_shortcuts(problem), choice.division, seed=0, headers=0, lists=0, trace=0)
+    words, start = kernel.plan(choice.grid, choice.cluster, without_tensors(flatten(arguments)))
     rows, list_bytes = problem.windows.rows, choice.list_bytes
 
-    def run(scalars: list[int]) -> None:
-        seed = _random_bits(30) if _overrides.seed is None else _overrides.seed
-        headers, lists, _held = workspace.acquire(device, rows, list_bytes) if list_bytes else (0, 0, ())
-        scalars += fixed
-        scalars += seed, headers, lists, _overrides.trace
-        launch(*scalars)
+    def start_afresh() -> None:
+        words[_SEED] = _random_bits(30) if _overrides.seed is None else _overrides.seed
+        words[_TRACE] = _overrides.trace
+        if list_bytes:
+            words[_HEADERS], words[_LISTS], _held = workspace.acquire(device, rows, list_bytes)
+        start()
 
-    return run
+    return jit.Launch(words, start_afresh)
 
 
 def _shortcuts(problem: Problem) -> tuple[int, int]:

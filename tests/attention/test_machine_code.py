@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from cute_topk.jit import architectures, cache, library
-from cute_topk.jit.key import kernel_key, toolchain
+from cute_topk.jit.key import kernel_key
+from cute_topk.jit.toolchain import toolchain
 from cute_topk.kernels.attention.decode import config as decode
 from cute_topk.kernels.contract import LIMITS
 from cute_topk.signatures import Attention, CacheLayout
@@ -50,7 +51,7 @@ def faults(configs, folder):
     found = {}
     for config in configs:
         code = cache.Cache().read(kernel_key(config, ARCH))
-        (folder / "kernel.cubin").write_bytes(code[code.index(b"\x7fELF", 1) :])  # the device's ELF file lies inside the host's
+        (folder / "kernel.cubin").write_bytes(code[code.index(b"\x7fELF") :])  # it follows the container's header
         text = subprocess.run([NVDISASM, "-c", folder / "kernel.cubin"], check=True, capture_output=True, text=True).stdout
         assert re.search(r"\bHG?MMA\b", text), "no tensor-core instruction: this is not the kernel"
         found[config] = set()

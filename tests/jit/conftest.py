@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cute_topk.jit import devices, library, loading
+from cute_topk.jit import devices, driver, library
 
 
 @pytest.fixture
@@ -31,9 +31,9 @@ def install_gpu(monkeypatch):
         }
         for name, answer in answers.items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-        for module, name in ((devices, "_real"), (devices, "_described"), (library, "_functions"), (library, "_launchers")):
+        for module, name in ((devices, "_real"), (devices, "_described"), (library, "_loaded"), (library, "_by_signature")):
             monkeypatch.setattr(module, name, {})
         monkeypatch.setattr(library, "_warm", set())
-        monkeypatch.setattr(loading, "_anchor", lambda index: torch.empty(0, dtype=torch.uint8))
+        monkeypatch.setattr(driver, "load_kernel", lambda *_: None)
 
     return install

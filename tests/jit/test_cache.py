@@ -4,17 +4,13 @@ import errno
 import fcntl
 import logging
 import os
-import platform
 import pwd
-import shutil
 import stat
-import subprocess
 
 import pytest
-import torch
 
 import cute_topk
-from cute_topk.jit import cache, loading
+from cute_topk.jit import cache
 from cute_topk.jit.key import kernel_key
 
 from .tiny.config import Add, AddConfig
@@ -141,15 +137,7 @@ def test_where_the_cache_is(chosen, xdg, expected, monkeypatch):
     assert str(cache.location()) == expected
 
 
-def test_an_entry_loads_and_holds_no_path_or_avx(cache_folder):
+def test_an_entry_holds_the_kernel_and_no_path(cache_folder):
     warm(1)
     code = cache.Cache().read(key_of(1))
-    with pytest.raises(ValueError, match="expected device_type=cuda"):  # the launcher's own check: its code ran
-        loading.load(code)(torch.empty(0, dtype=torch.uint8), 1, 1, 1, 0, 1)
-    assert os.path.dirname(cute_topk.__file__).encode() not in code
-    if platform.machine() != "x86_64" or not shutil.which("objdump"):
-        pytest.skip("the rest needs objdump on x86-64")
-    (cache_folder / "kernel.o").write_bytes(code)
-    listing = subprocess.run(["objdump", "-d", "--no-show-raw-insn", cache_folder / "kernel.o"], capture_output=True, text=True).stdout
-    mnemonics = {line.split()[1] for line in listing.splitlines() if ":\t" in line}
-    assert "ret" in mnemonics and not [name for name in mnemonics if name.startswith("v")]
+    assert b"cute_topk_add" in code and os.path.dirname(cute_topk.__file__).encode() not in code

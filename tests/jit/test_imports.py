@@ -70,7 +70,7 @@ def test_only_the_worker_imports_device_code():
         reached |= pending
         pending = {other for module in pending for other in imports_of(module) if other in MODULES} - reached
     with_compiler = {module for module in reached if any(name.partition(".")[0] == "cutlass" for name in imports_of(module))}
-    assert with_compiler == {"cute_topk.jit.key", "cute_topk.jit.loading"}  # for its version and its linker, when kernels are needed
+    assert with_compiler == {"cute_topk.jit.toolchain"}  # if it cannot tell the version from the files
 
 
 def test_importing_writes_nothing_starts_nothing_and_leaves_the_compiler_alone(tmp_path):

@@ -3,13 +3,14 @@
 import dataclasses
 import platform
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cute_topk
-from cute_topk.jit import key
+from cute_topk.jit import key, toolchain
 
 from .processes import ROOT, finish, run_python, start_python
 from .tiny.config import AddConfig
@@ -35,6 +36,31 @@ def test_the_key_ignores_what_does_not_reach_the_code(monkeypatch):
     expected = key.kernel_key(CONFIG, "sm_90a")
     monkeypatch.setenv("CUTE_DSL_CACHE_DIR", "/elsewhere")
     assert key.kernel_key(AddConfig(np.int64(1)), "sm_90a") == expected
+
+
+@pytest.mark.compiles
+def test_the_compiler_is_known_from_its_files_and_never_imported(cache_folder):
+    script = """
+        import sys
+        from cute_topk.jit import toolchain
+
+        cute_topk.warmup(Add(), arch="sm_80")
+        print("cutlass" in sys.modules, toolchain._from_files() == toolchain._from_import())
+    """
+    assert run_python(script).stdout == "False True\n"
+
+
+@pytest.mark.parametrize(("driver", "found"), [(None, "4.8.1 cu13"), (14, "4.8.1 cu13"), (12, "4.8.1 cu12"), (11, None)])
+def test_the_build_is_the_newest_that_the_driver_supports(driver, found, tmp_path, monkeypatch):
+    libraries = tmp_path / "cutlass/_mlir/_mlir_libs"
+    libraries.mkdir(parents=True)
+    (tmp_path / "cutlass/__init__.py").write_text('import nothing\n__version__ = "4.8.1"\n')
+    for build in (12, 13):
+        (libraries / f"_cutlass_ir.cu{build}.cpython-312-x86_64-linux-gnu.so").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cutlass", raising=False)
+    monkeypatch.setattr(toolchain, "_driver_major", lambda: driver)
+    assert toolchain._from_files() == found
 
 
 def test_a_field_with_no_stable_spelling_is_refused():

@@ -20,9 +20,13 @@ pytestmark = pytest.mark.cuda_only
 _unused_factors = itertools.count(1000)
 
 
+def add_at(address, blocks, device, value, signature=None, cluster=1):
+    (kernel,) = jit.kernels(signature or Add(), device).values()
+    kernel.plan((blocks, 1), cluster, [address, value]).start()
+
+
 def add_to(out, value, signature=None, cluster=1):
-    (launch,) = jit.kernels(signature or Add(), jit.device_of(out)).values()
-    launch(out.numel() // THREADS, 1, cluster, out.data_ptr(), value)
+    add_at(out.data_ptr(), out.numel() // THREADS, jit.device_of(out), value, signature, cluster)
 
 
 def zeros(device, blocks=1):
@@ -70,14 +74,66 @@ def test_a_launch_takes_the_current_stream_and_allocates_nothing(gpu):
     assert (out == 21).all()
 
 
+def test_one_plan_follows_the_stream_and_its_changed_words(gpu):
+    outs, graph = [zeros(gpu), zeros(gpu)], torch.cuda.CUDAGraph()
+    (kernel,) = jit.kernels(Add(), jit.device_of(outs[0])).values()
+    words, start = kernel.plan((1, 1), 1, [outs[0].data_ptr(), 3])
+    with torch.cuda.graph(graph):
+        start()
+    words[0] = outs[1].data_ptr()
+    start()
+    assert [out[0].item() for out in outs] == [0, 3]
+    graph.replay()
+    assert [out[0].item() for out in outs] == [3, 3]
+
+
+def test_a_refused_launch_raises_and_harms_nothing(gpu):
+    out = zeros(gpu)
+    with pytest.raises(RuntimeError, match="cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE"):
+        add_at(out.data_ptr(), 0, jit.device_of(out), 1)
+    add_to(out, 2)
+    assert (out == 2).all()
+
+
+@pytest.mark.parametrize("stream", [None, "new"])
+def test_a_thread_that_has_no_context_launches(gpu, stream):
+    from cuda.bindings import driver as cuda
+
+    out = zeros(gpu)
+    torch.cuda.synchronize()
+
+    def add():
+        with torch.cuda.stream(stream and torch.cuda.Stream()):
+            driver.call(cuda.cuCtxSetCurrent, cuda.CUcontext(0))
+            add_to(out, 4)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(add).result()
+    torch.cuda.synchronize()
+    assert (out == 4).all()
+
+
+def test_a_launch_from_another_device_enters_its_own(gpu, monkeypatch):
+    """On one GPU: PyTorch is made to say that another is current."""
+    out, graph = zeros(gpu), torch.cuda.CUDAGraph()
+    (kernel,) = jit.kernels(Add(), jit.device_of(out)).values()
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(torch._C, "_cuda_getDevice", lambda: gpu.index + 1)
+        launch = kernel.plan((1, 1), 1, [out.data_ptr(), 6])
+    launch.start()
+    with torch.cuda.graph(graph):
+        launch.start()
+    graph.replay()
+    assert (out == 12).all()
+
+
 def test_memory_from_within_a_capture_is_zeroed_once_and_outlives_the_graph(gpu):
     from cuda.bindings import driver as cuda
 
     device, graph = jit.device_of(zeros(gpu)), torch.cuda.CUDAGraph()
-    (launch,) = jit.kernels(Add(), device).values()
     with torch.cuda.graph(graph):
         address = jit.allocate_zeroed(device, 4 * THREADS)
-        launch(1, 1, 1, address, 5)
+        add_at(address, 1, device, 5)
     graph.replay()
     graph.replay()
     torch.cuda.synchronize()
@@ -148,8 +204,8 @@ def test_a_cache_built_with_no_gpu_in_sight_serves_a_first_call_inside_capture(g
         assert not torch.cuda.is_initialized()
         out, graph = torch.zeros(32, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            (launch,) = jit.kernels(Add((2,)), jit.device_of(out)).values()
-            launch(1, 1, 1, out.data_ptr(), 21)
+            (kernel,) = jit.kernels(Add((2,)), jit.device_of(out)).values()
+            kernel.plan((1, 1), 1, [out.data_ptr(), 21]).start()
         graph.replay()
         total, alive = out.sum().item(), weakref.ref(out)
         del out

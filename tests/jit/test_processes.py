@@ -67,8 +67,7 @@ def test_a_builder_killed_in_mid_write_blocks_nobody(cache_folder):
             os.truncate(partial, 1000)
             os.kill(os.getpid(), signal.SIGKILL)
 
-        cute_topk.jit.key.toolchain()  # an import may write bytecode, through os.replace
-        import tqdm
+        import tqdm  # an import may write bytecode, through os.replace
         os.replace = die_half_way
         cute_topk.warmup(Add(), arch="sm_90a")
     """

@@ -74,6 +74,20 @@ def test_a_call_keeps_no_input_alive(gpu):
 
 
 @pytest.mark.cuda_only
+def test_a_second_process_is_ready_in_two_seconds_without_the_compiler(gpu):
+    cute_topk.warmup(dtype=torch.float32, k=K)
+    script = """
+        import sys, time, torch
+        logits = torch.zeros(2, 9000).cuda()
+        began = time.perf_counter()
+        report = cute_topk.warmup(dtype=torch.float32, k=2048)
+        cute_topk.indexer_topk(logits, None, 2048).cpu()
+        print(report.compiled, "cutlass" in sys.modules, time.perf_counter() - began < 2)
+    """
+    assert run_python(script).stdout == "0 False True\n"
+
+
+@pytest.mark.cuda_only
 def test_a_second_process_compiles_nothing_and_may_begin_inside_graph_capture(gpu):
     cute_topk.warmup(dtype=torch.float32, k=K)
     script = """

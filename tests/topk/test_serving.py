@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cute_topk
-from cute_topk.jit import loading
+from cute_topk.jit import driver
 from cute_topk.ops import plans
 from cute_topk.ops import topk as operation
 
@@ -96,7 +96,7 @@ def test_a_replay_reads_what_the_kernels_before_it_wrote(gpu):
 def test_nothing_compiles_after_warmup(gpu, monkeypatch):
     cute_topk.warmup(dtype=torch.float32, k=K)
     monkeypatch.setenv("CUTE_TOPK_ON_COMPILE", "error")
-    monkeypatch.setattr(loading, "load", lambda code: pytest.fail("a call needed another kernel"))
+    monkeypatch.setattr(driver, "load_kernel", lambda *_: pytest.fail("a call needed another kernel"))
     logits, lens = misplaced(scores(512, 70_001, gpu), offset=1, spare=2), integers([70_000] * 512, gpu)
     for rows in range(1, 513):
         next_n = max(n for n in (1, 2, 3, 4) if rows % n == 0)

@@ -79,7 +79,7 @@ class Arguments(NamedTuple):
     plain_lens_step: I32  # bytes from one row's length to the next if `lens` is int32 and nothing changes its meaning; else 0
     output_form: I32
     division: Division
-    seed: I32
+    seed: I64  # only its low half counts
     headers: Address  # of the workspace: 8 bytes a row, zero before and after each launch
     lists: Address  # of the workspace: `quota` entries for each block
     trace: Address  # 0, or a word for Events followed by room for `config.PHASES` clock readings a block

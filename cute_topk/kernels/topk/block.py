@@ -16,7 +16,7 @@ class Block(Fixed):
         self.config, self.threads = config, config.threads
         self.problem, self.division, self.k = arguments.problem, arguments.division, arguments.problem.k
         self.output_form = arguments.output_form
-        self.seed, self.headers, self.lists, self.trace = arguments.seed, arguments.headers, arguments.lists, arguments.trace
+        self.seed, self.headers, self.lists, self.trace = Int32(arguments.seed), arguments.headers, arguments.lists, arguments.trace
         self.index = cute.arch.block_idx()[0] + cute.arch.block_idx()[1] * cute.arch.grid_dim()[0]
         # The reduction hides the address from ptxas, which would rebuild it from a slow special register in every loop.
         base = across_warp(shared_base(), "max.u32")

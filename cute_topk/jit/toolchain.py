@@ -1,0 +1,40 @@
+"""Which compiler a worker would use, found without importing it. That takes a second, and several where the DSL finds JAX to import."""
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+
+from cuda.bindings import driver
+
+
+def _driver_major() -> int | None:
+    try:
+        status, version = driver.cuDriverGetVersion()
+    except RuntimeError:  # there is no driver
+        return None
+    return version // 1000 if status == driver.CUresult.CUDA_SUCCESS else None
+
+
+def _from_files() -> str | None:
+    """The DSL takes its newest build that the driver supports. None if its files are not as in 4.8, or it has no such build."""
+    spec = importlib.util.find_spec("cutlass")
+    if spec is None or spec.origin is None:
+        return None
+    source, supported = Path(spec.origin), _driver_major()
+    version = re.search(r'^__version__ = "(.+)"$', source.read_text(encoding="utf-8"), re.MULTILINE)
+    names = (re.match(r"_cutlass_ir\.cu(\d+)\.", path.name) for path in source.parent.glob("_mlir/_mlir_libs/*.so"))
+    builds = [int(name[1]) for name in names if name and (supported is None or int(name[1]) <= supported)]
+    return f"{version[1]} cu{max(builds)}" if version and builds else None
+
+
+def _from_import() -> str:
+    import cutlass
+
+    return f"{cutlass.__version__} cu{cutlass.CUDA_VERSION.major}"
+
+
+@functools.cache
+def toolchain() -> str:
+    """The DSL's version and CUDA build, such as "4.8.0 cu13"."""
+    return _from_files() or _from_import()
