@@ -1,6 +1,8 @@
-"""The byte layouts of packed cache rows. Imports no compiler."""
+"""The names of element types, and the byte layouts of packed cache rows. Imports no compiler."""
 
 from typing import NamedTuple
+
+KINDS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}  # PTX's names
 
 ROPE_CHANNELS = 64  # every packed row ends in this many bfloat16 channels
 SMALLEST_AMAX = 1e-4  # keeps the scale of an all-zero group finite

@@ -6,6 +6,7 @@ from .. import signatures as known
 from ..jit import Signature, devices, library
 from ..jit.architectures import target_named
 from ..jit.library import WarmupReport
+from . import checks
 
 USUAL_DTYPES = (torch.float32, torch.bfloat16)
 USUAL_KS = (512, 1024, 2048)  # DeepSeek V4 Flash, V4 Pro and V3.2
@@ -37,12 +38,10 @@ def warmup(
     for signature in signatures:
         if isinstance(signature, type) or not hasattr(signature, "_variants"):
             raise TypeError(f"signatures must be instances of the classes in cute_topk.signatures, not {signature!r}")
-    if workers is not None and (isinstance(workers, bool) or not isinstance(workers, int)):
-        raise TypeError(f"workers must be an integer or None, not {workers!r}")
-    if workers is not None and workers < 1:
-        raise ValueError(f"workers must be at least 1, not {workers}")
-    if progress is not None and not isinstance(progress, bool):
-        raise TypeError(f"progress must be True, False or None, not {progress!r}")
+    if workers is not None:
+        workers = checks.integer("workers", workers, 1)
+    if progress is not None:
+        checks.flag("progress", progress)
     if dtype is not None or k is not None or not signatures:
         dtypes, ks = USUAL_DTYPES if dtype is None else (dtype,), USUAL_KS if k is None else (k,)
         signatures += tuple(known.TopK(dtype=each_dtype, k=each_k) for each_dtype in dtypes for each_k in ks)

@@ -33,7 +33,7 @@ def a100(install_gpu, cache_folder):
         ([], {"arch": "sm_90a", "device": "cuda"}, ValueError, "device or arch"),
         ([], {"device": "gpu"}, ValueError, "device must name a device.*'gpu'"),
         ([], {"device": 0.5}, TypeError, "device must be"),
-        ([], {"workers": 0}, ValueError, "workers must be at least 1"),
+        ([], {"workers": 0}, ValueError, "workers must be from 1"),
         ([], {"workers": "4"}, TypeError, "workers must be an integer"),
         ([], {"progress": "yes"}, TypeError, "progress must be"),
     ],

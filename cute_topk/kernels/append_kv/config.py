@@ -48,7 +48,5 @@ class AppendConfig(KernelConfig):
 
 def variants(dtype: str, storage: Storage, limits: Limits) -> tuple[AppendConfig]:
     """One kernel serves every width and head count."""
-    if not limits.fp8 and (storage.format != "plain" or storage.dtype == "float8_e4m3fn"):
-        stored = storage.dtype if storage.format == "plain" else storage.format
-        raise ValueError(f"cache: {stored} needs sm_89 or later, but the GPU is {limits.arch}; it takes 16-bit and int8 caches")
+    storage.require_support(limits)
     return (AppendConfig(dtype, storage.format, storage.dtype, early=limits.clusters),)

@@ -5,15 +5,15 @@ from functools import reduce
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from ..attention.arguments import Rows
-from ..attention.positions import Place, either, row_address
+from ..attention.positions import Place, either, head_address, row_address
 from ..formats import PACKED, SMALLEST_AMAX, PackedFormat
-from ..primitives.arithmetic import below, divide, fmax, fmin, pick, smaller, widen
+from ..primitives.arithmetic import below, divide, fmax, fmin, magnitude, pick, smaller, widen
 from ..primitives.asm import as_bits, as_float
 from ..primitives.memory import load_column, store, store_narrow
-from ..primitives.quantise import exact_product, magnitude, narrow_to_e4m3
+from ..primitives.quantise import exact_product, narrow_to_e4m3
 from ..primitives.threads import admit_next_kernel, await_previous_kernel, from_partner, thread
 from .config import THREADS, AppendConfig, Arguments
-from .vectors import CHANNELS, head_address, load_vector, store_vector, to_floats, to_words
+from .vectors import CHANNELS, load_vector, store_vector, to_floats, to_words
 
 LARGEST_FLOAT = 3.4028234663852886e38
 V4_SCALE_BYTES = 8  # per row: seven scales and a zero

@@ -1,21 +1,17 @@
 """A thread's share of a new row, 8 channels in four words, from wherever it lies to its place in a plain cache."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from ..attention.arguments import Heads, Scales
+from ..attention.arguments import Scales
+from ..formats import KINDS
 from ..primitives.arithmetic import pick, widen
 from ..primitives.memory import load, load_if, load_words, store
-from ..primitives.mma import KINDS, pack, unpack
+from ..primitives.mma import pack, unpack
 from ..primitives.quantise import exact_product, exact_reciprocal, narrow_to_e4m3, narrow_to_int8
 
 CHANNELS = 8
-
-
-def head_address(tensor: Heads, token: Int32, head: Any) -> Int64:
-    return tensor.address + widen(token) * tensor.token_stride + widen(head) * tensor.head_stride
 
 
 @cute.jit

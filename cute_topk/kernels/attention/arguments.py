@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..contract import F32, I32, I64, Address, Column
+from ..contract import F32, I32, I64, Address, Column, Limits
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,11 @@ class Storage:
     dtype: str  # of a plain cache: float16 | bfloat16 | int8 | float8_e4m3fn; otherwise uint8
     separate_values: bool  # V has a tensor of its own; otherwise it is K's first channels
     kv_heads: int
+
+    def require_support(self, limits: Limits) -> None:
+        if not limits.fp8 and (self.format != "plain" or self.dtype == "float8_e4m3fn"):
+            stored = self.dtype if self.format == "plain" else self.format
+            raise ValueError(f"cache: {stored} needs sm_89 or later, but the GPU is {limits.arch}; it takes 16-bit and int8 caches")
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,7 @@ class Choice(NamedTuple):
 def variants(shape: Shape, limits: Limits) -> tuple[KernelConfig, ...]:
     """Every kernel that `choose` can return for this shape."""
     for source in shape.sources:
-        if not limits.fp8 and (source.format != "plain" or source.dtype == "float8_e4m3fn"):
-            stored = source.dtype if source.format == "plain" else source.format
-            raise ValueError(f"cache: {stored} needs sm_89 or later, but the GPU is {limits.arch}; it takes 16-bit and int8 caches")
+        source.require_support(limits)
     return tuple(config for family in FAMILIES for config in family.variants(shape, limits))
 
 

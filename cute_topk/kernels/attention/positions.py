@@ -15,7 +15,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from ..primitives.arithmetic import INT_MAX, below, clamp, divide, larger, multiply_high, pick, shift_right, smaller, top_bit, widen
 from ..primitives.memory import load_column, load_if
-from .arguments import Rows, Source
+from .arguments import Heads, Rows, Source
 
 
 class Divisor(NamedTuple):
@@ -143,6 +143,10 @@ def is_present(entries: Entries, place: Place) -> Boolean:
 def row_address(rows: Rows, place: Place, kv_head: Any = 0) -> Int64:
     """Meaningless unless the place `is_present`."""
     return rows.address + widen(place.page) * rows.page_stride + widen(place.row) * rows.row_stride + widen(kv_head) * rows.head_stride
+
+
+def head_address(tensor: Heads, token: Int32, head: Any) -> Int64:
+    return tensor.address + widen(token) * tensor.token_stride + widen(head) * tensor.head_stride
 
 
 def either(condition: Boolean, yes: Any, no: Any) -> Any:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32
 
-from ..primitives.arithmetic import exp2, log2, pick, reciprocal, tanh, widen
+from ..primitives.arithmetic import LOG2_E, exp2, log2, pick, reciprocal, tanh, widen
 from ..primitives.memory import load_if, store
-from ..primitives.threads import from_partner
+from ..primitives.threads import across_lanes
 from .arguments import Arguments
+from .positions import head_address
 
-LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # the first `top`: finite, so that a token with nothing to attend to makes no NaN
 
 
@@ -37,9 +37,7 @@ def cap(logits: Logits, dots: list[Float32]) -> list[Float32]:
 
 def across_quad(value: Any, combine: Callable[[Any, Any], Any]) -> Any:
     """Reduce over the four lanes that share a row of a tensor-core fragment."""
-    for distance in (1, 2):
-        value = combine(value, from_partner(value, distance))
-    return value
+    return across_lanes(value, combine, 4)
 
 
 def load_sink(arguments: Arguments, head: Int32, when: Any) -> Float32:
@@ -52,6 +50,4 @@ def normaliser(top: Float32, total: Float32, sink: Float32) -> Float32:
 
 
 def store_lse(arguments: Arguments, token: Int32, head: Int32, top: Float32, total: Float32, when: Any) -> None:
-    lse = arguments.lse
-    address = lse.address + widen(token) * lse.token_stride + widen(head) * lse.head_stride
-    store(address, (top + log2(total)) * math.log(2), when=(lse.address != 0) & when)
+    store(head_address(arguments.lse, token, head), (top + log2(total)) * math.log(2), when=(arguments.lse.address != 0) & when)

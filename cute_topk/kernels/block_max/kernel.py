@@ -10,9 +10,10 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
+from ..formats import KINDS
 from ..primitives.arithmetic import divide, fmax, pick, smaller
 from ..primitives.memory import load_if, load_words, store, store_narrow
-from ..primitives.mma import KINDS, pack, unpack
+from ..primitives.mma import pack, unpack
 from ..primitives.threads import admit_next_kernel, await_previous_kernel, from_partner, thread
 from ..windows import row_window
 from .config import OUT_DTYPES, THREADS, VECTOR_BYTES, VECTORS_PER_THREAD, Arguments, BlockMaxConfig

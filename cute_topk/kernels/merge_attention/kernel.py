@@ -6,16 +6,15 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from ..append_kv.vectors import head_address, to_floats, to_words
-from ..primitives.arithmetic import divide, exp2, fmax, log2, pick, reciprocal, smaller, widen
+from ..append_kv.vectors import to_floats, to_words
+from ..attention.positions import head_address
+from ..primitives.arithmetic import LOG2_E, divide, exp2, fmax, log2, magnitude, pick, reciprocal, smaller, widen
 from ..primitives.memory import load, load_if, load_words, store, store_narrow
-from ..primitives.quantise import magnitude
 from ..primitives.threads import admit_next_kernel, await_previous_kernel, thread
 from .config import THREADS, Arguments, MergeConfig
 
 PARTS_IN_FLIGHT = 4  # loaded together, so that a typical merge waits for memory once or twice
 LOWEST = -3.4028234663852886e38  # the maximum of no parts; -inf would give -inf minus -inf
-LOG2_E = math.log2(math.e)
 
 
 @cute.jit

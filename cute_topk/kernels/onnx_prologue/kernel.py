@@ -2,8 +2,8 @@
 
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from ..append_kv.vectors import CHANNELS, head_address, store_vector, to_floats
-from ..attention.positions import Place, either, row_address
+from ..append_kv.vectors import CHANNELS, store_vector, to_floats
+from ..attention.positions import Place, either, head_address, row_address
 from ..primitives.arithmetic import below, clamp, divide, larger, pick, widen
 from ..primitives.memory import load, load_column, load_if, store
 from ..primitives.threads import admit_next_kernel, await_previous_kernel, lane, thread, warp

@@ -1,5 +1,6 @@
 """The norm and RoPE of one head, by one warp. A lane holds 8 channels at a time, and fetches their RoPE partners itself."""
 
+from operator import add
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -7,7 +8,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from ..append_kv.vectors import CHANNELS, load_vector, to_floats, to_words
 from ..primitives.arithmetic import below, clamp, pick, reciprocal, square_root, widen
 from ..primitives.memory import load_if
-from ..primitives.threads import from_partner, lane
+from ..primitives.threads import across_lanes, lane
 from .config import Transform
 
 WARP_CHANNELS = 32 * CHANNELS
@@ -30,18 +31,12 @@ def _squares(dtype: str, address: Int64) -> Float32:
     return sum((value * value for value in to_floats(dtype, load_vector(address))), Float32(0.0))
 
 
-def _across_lanes(value: Float32) -> Float32:
-    for distance in (1, 2, 4, 8, 16):
-        value += from_partner(value, distance)
-    return value
-
-
 @cute.jit
 def norm_factor(dtype: str, transform: Transform, address: Int64, channels: Int32, wanted: Boolean) -> Float32:
     total = Float32(0.0)
     for channel in range(lane() * CHANNELS, pick(wanted, channels, 0), WARP_CHANNELS):
         total += _squares(dtype, address + widen(channel) * 2)
-    return reciprocal(square_root(_across_lanes(total) * reciprocal(Float32(channels)) + transform.epsilon))
+    return reciprocal(square_root(across_lanes(total, add, 32) * reciprocal(Float32(channels)) + transform.epsilon))
 
 
 def _normalise(dtype: str, head: Head, values: list[Float32], weights: list[Float32]) -> list[Int32]:

@@ -1,5 +1,6 @@
 """Scalar arithmetic that the DSL's operators lack, or would make slow: they divide and shift as signed, and round down."""
 
+import math
 from typing import Any
 
 import cutlass
@@ -8,6 +9,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32
 from .asm import compute
 
 INT_MIN, INT_MAX = -(1 << 31), (1 << 31) - 1
+LOG2_E = math.log2(math.e)
 
 
 def pick(condition: Boolean, yes: Any, no: Any) -> Any:
@@ -101,7 +103,7 @@ def log2(value: Float32) -> Float32:
 
 def tanh(value: Float32) -> Float32:
     """Within about 2e-7. The hardware's own tanh errs by 5e-4, which a softcap of 50 would turn into 2.5% of a weight."""
-    return 1.0 - 2.0 * reciprocal(exp2(value * 2.8853900817779268) + 1.0)
+    return 1.0 - 2.0 * reciprocal(exp2(value * (2 * LOG2_E)) + 1.0)
 
 
 def join_words(low: Any, high: Any) -> Int64:

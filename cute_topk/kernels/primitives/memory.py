@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import Int32, Int64, cute
 
 from ..contract import Column
-from .arithmetic import INT_MAX, INT_MIN, clamp, pick
+from .arithmetic import INT_MAX, INT_MIN, clamp, join_words, pick
 from .asm import registers, statement
 
 
@@ -58,8 +58,7 @@ def load_wide_column(column: Column, row: Any, otherwise: Any = 0, when: Any = T
     address, present = column.address + Int64(row) * (column.step & -2), (column.address != 0) & when
     wide = (Int32(column.step) & 1) != 0
     low, high = load_if(present, address, otherwise), load_if(present & wide, address + 4, 0)
-    high = pick(present & wide, high, low >> 31)
-    return statement("mov.b64 $0, {$1, $2};", low, high, results=[Int64], pure=True)[0]
+    return join_words(low, pick(present & wide, high, low >> 31))
 
 
 def fetch_add(address: Int32, amount: Any, when: Any = None) -> Int32:

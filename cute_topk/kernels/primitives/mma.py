@@ -8,10 +8,8 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
-from .arithmetic import shift_right
+from .arithmetic import join_words, shift_right
 from .asm import as_float, compute, registers, statement
-
-KINDS = {"float16": "f16", "bfloat16": "bf16"}
 
 
 def pack(kind: str, low: Any, high: Any) -> Int32:
@@ -71,11 +69,16 @@ def multiply_in_warp(kind: str, sums: Sequence[Any], a: Sequence[Int32], b: Sequ
     return statement(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};", *sums, *a, *b, results=[Float32] * 4)
 
 
+def scale_rows(sums: Sequence[Float32], factors: Sequence[Float32]) -> list[Float32]:
+    """A thread's part of a product lies in two rows, each of which has its factor."""
+    return [value * factors[number >> 1 & 1] for number, value in enumerate(sums)]
+
+
 def describe_matrix(address: Int32, leading_bytes: int, stride_bytes: int, swizzle: int = 0) -> Int64:
     """A wgmma operand in shared memory. `swizzle` is 0, 32, 64 or 128 bytes. Adding n to the result moves it on by 16 n bytes."""
     mode = {0: 0, 128: 1, 64: 2, 32: 3}[swizzle]
     low = shift_right(address & 0x3FFFF, 4) | (leading_bytes >> 4 << 16)
-    return compute("mov.b64 $0, {$1, $2};", low, stride_bytes >> 4 | mode << 30, kind=Int64)
+    return join_words(low, stride_bytes >> 4 | mode << 30)
 
 
 def multiply_in_group(

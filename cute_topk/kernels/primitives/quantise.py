@@ -17,10 +17,6 @@ def exact_product(a: Float32, b: Float32) -> Float32:
     return compute("mul.rn.f32 $0, $1, $2;", a, b, kind=Float32)
 
 
-def magnitude(value: Float32) -> Float32:
-    return compute("abs.f32 $0, $1;", value, kind=Float32)
-
-
 def narrow_to_e4m3(values: Sequence[Float32]) -> Int32:
     """Four floats as one word, rounded to nearest even and saturated; NaN stays NaN. Needs sm_89 or later."""
     halves = "cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;"

@@ -1,5 +1,6 @@
 """Where a thread is, and what the threads of a warp or a block do together."""
 
+from collections.abc import Callable
 from typing import Any
 
 from cutlass import Boolean, Int32, cute
@@ -70,6 +71,13 @@ def trap() -> None:
 def from_partner(value: Any, distance: int) -> Any:
     """The value of lane `lane() ^ distance`."""
     return cute.arch.shuffle_sync_bfly(value, distance)
+
+
+def across_lanes(value: Any, combine: Callable[[Any, Any], Any], lanes: int) -> Any:
+    """Reduce over each group of this many neighbouring lanes, a power of two."""
+    for bit in range(lanes.bit_length() - 1):
+        value = combine(value, from_partner(value, 1 << bit))
+    return value
 
 
 def any_in_warp(condition: Boolean) -> Boolean:

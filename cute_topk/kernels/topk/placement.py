@@ -5,6 +5,7 @@ team's leader, which ranks them and puts those that win after its own.
 """
 
 from functools import partial
+from operator import add
 from typing import Any, NamedTuple
 
 import cutlass
@@ -12,7 +13,7 @@ from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from ..primitives.arithmetic import INT_MIN, clamp, count_bits, join_words, pick, smaller
 from ..primitives.memory import append_if, fetch_add, load, load_words, store
-from ..primitives.threads import from_lane, from_partner, lane, running_sum, sync_block, thread
+from ..primitives.threads import across_lanes, from_lane, lane, running_sum, sync_block, thread
 from .block import Block
 from .candidates import Survivors
 from .config import FINALISTS, PLACES_AT
@@ -116,7 +117,7 @@ def _rank_finalists(block: Block, team: Team, split: Split) -> None:
         rank = Int32(0)
         for rivals in cutlass.range(block.at.finalists, block.at.finalists + split.members * 8, 32 * _JUDGES, unroll=1):
             rank += _standing_above(join_words(low, high), rivals + judge * 16)
-        rank = _across_judges(rank)
+        rank = across_lanes(rank, add, _JUDGES)
         store(block.winners + (split.own_winners + rank) * 4, ~low, when=(rank < split.wanted) & (judge == 0))
     sync_block()
 
@@ -124,9 +125,3 @@ def _rank_finalists(block: Block, team: Team, split: Split) -> None:
 def _standing_above(mine: Int64, rivals: Int32) -> Int32:
     words = load_words(rivals, 4) + load_words(rivals + 16 * _JUDGES, 4)
     return sum(pick(join_words(low, high) > mine, 1, 0) for low, high in zip(words[::2], words[1::2], strict=True))
-
-
-def _across_judges(count: Int32) -> Int32:
-    for bit in range(_JUDGES.bit_length() - 1):
-        count += from_partner(count, 1 << bit)
-    return count

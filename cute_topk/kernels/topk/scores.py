@@ -11,6 +11,7 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64
 
+from ..formats import KINDS
 from ..primitives import halves
 from ..primitives.arithmetic import INT_MAX, INT_MIN, join_words, pick, shift_right, smaller
 from ..primitives.asm import as_bits, as_float
@@ -19,8 +20,6 @@ from .config import TopKConfig
 
 INFINITY_KEY = 0x7F800000
 NAN_KEY = 0x7F810000  # one step of bfloat16 further, so that it also stands apart in a key's upper half
-
-PTX_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
 def key_of(score: Float32) -> Int32:
@@ -57,7 +56,7 @@ def position_in(standing: Int64) -> Int32:
 def unpacked(dtype: str, words: Sequence[Int32]) -> list[Float32]:
     if dtype == "float32":
         return [as_float(word) for word in words]
-    return [score for word in words for score in unpack(PTX_TYPES[dtype], word)]
+    return [score for word in words for score in unpack(KINDS[dtype], word)]
 
 
 def bound_above(dtype: str, key: Int32) -> Int32:
@@ -96,13 +95,13 @@ def _compared(test: str, config: TopKConfig, words: Sequence[Int32], bound: Int3
         if config.dtype == "float32":
             masks[j % 2] = halves.flagged(test, masks[j % 2], word, bound, 1 << j)
         else:
-            masks[j % 2] |= halves.compare(test, PTX_TYPES[config.dtype], word, bound, config.modern) & _signed(0x10001 << j)
+            masks[j % 2] |= halves.compare(test, KINDS[config.dtype], word, bound, config.modern) & _signed(0x10001 << j)
     return masks[0] | masks[1]
 
 
 def greatest_word(dtype: str, words: Sequence[Int32]) -> Int32:
     """Of 16-bit scores, the greatest first half and the greatest second."""
-    return functools.reduce(functools.partial(halves.greatest, PTX_TYPES[dtype]), words)
+    return functools.reduce(functools.partial(halves.greatest, KINDS[dtype]), words)
 
 
 def greater(a: Float32, b: Float32) -> Float32:

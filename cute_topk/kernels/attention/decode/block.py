@@ -1,20 +1,19 @@
 """What the roles of a block share: which work is the block's, where things are in shared memory, and how they hand tiles on."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
 
-from ...primitives.arithmetic import divide, divide_small, shift_right, smaller, top_bit, widen
+from ...primitives.arithmetic import divide, divide_small, shift_right, smaller, top_bit
 from ...primitives.cluster import await_barrier, cluster_number, cluster_size
 from ...primitives.memory import load, load_words, shared_base
-from ...primitives.threads import from_partner, lane
+from ...primitives.threads import lane
 from ..arguments import Arguments, Heads
+from ..positions import head_address
 from .layout import GRID_Y_BITS, SLOTS, TILE, DecodeConfig
 
 BARRIERS_READY, QUERY_READY, GATHERERS, SCORERS, STAGERS, SHARES_READY = range(1, 7)  # named barriers
 NO_MORE_TILES = -1  # in place of a stage's masks
-LOG2_E = 1.4426950408889634
 LOWEST = -1e38  # a finite start for the running maximum, so that a token with no rows makes no NaN
 
 
@@ -60,9 +59,9 @@ def blocks_in_cluster(config: DecodeConfig) -> Int32:
     return cluster_size() if config.cluster is None else Int32(config.cluster)
 
 
-def head_address(tensor: Heads, task: Task, head: Any) -> Int64:
+def own_head_address(tensor: Heads, task: Task, head: Any) -> Int64:
     """`head` counts from the block's first."""
-    return tensor.address + widen(task.token) * tensor.token_stride + widen(task.first_head + head) * tensor.head_stride
+    return head_address(tensor, task.token, task.first_head + head)
 
 
 def shared(offset: Any) -> Int32:
@@ -119,10 +118,3 @@ def factors_at(config: DecodeConfig, slot: Turn) -> Int32:
 def own_heads(config: DecodeConfig, table: Int32) -> list[Float32]:
     """A table's entries for the heads that this thread holds in an accumulator: two of every eight."""
     return [value for octet in range(config.octets) for value in load_words(table + (lane() & 3) * 8 + octet * 32, 2, Float32)]
-
-
-def across_lanes(value: Any, combine: Callable[[Any, Any], Any], distances: range) -> Any:
-    """Reduce over the lanes whose numbers differ only in these bits."""
-    for bit in distances:
-        value = combine(value, from_partner(value, 1 << bit))
-    return value

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ...contract import Device, Limits
+from ...formats import KINDS
 from ..arguments import Shape
 from ..plans import Plan, Work
 from .formats import FORMATS
@@ -35,7 +36,7 @@ def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
     """One kernel for each number of heads per block, up to the first that holds all the query heads of a KV head."""
     if limits.arch not in GENERATIONS or not _applies(shape):
         return ()
-    storage, kind = replace(shape.sources[0], kv_heads=1), {"float16": "f16", "bfloat16": "bf16"}[shape.dtype]
+    storage, kind = replace(shape.sources[0], kv_heads=1), KINDS[shape.dtype]
     found, group = [], shape.heads // shape.sources[0].kv_heads
     for heads, (schedule, _) in GENERATIONS[limits.arch].blocks.items():
         depths = (DecodeConfig(kind, storage, shape.dim, shape.value_dim, len(shape.sources), heads, n, schedule) for n in STAGES)

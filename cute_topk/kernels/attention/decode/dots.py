@@ -15,12 +15,12 @@ from cutlass import Float32, Int32
 from ...primitives.arithmetic import fmax, pick, reciprocal
 from ...primitives.asm import as_bits, as_float
 from ...primitives.memory import load_words
-from ...primitives.mma import load_matrices, multiply_pairs, pack
+from ...primitives.mma import load_matrices, multiply_pairs, pack, scale_rows
 from ...primitives.threads import lane
 from .block import Turn, row_at, warp_in_group
 from .formats.row import Span
 from .layout import DecodeConfig
-from .products import WIDEN, Fragments, Operand, Step, Term, multiply_by_group, multiply_by_warp, scale_rows
+from .products import WIDEN, Fragments, Operand, Step, Term, multiply_by_group, multiply_by_warp
 
 EXPONENT, MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 LEAST_POWER = 2.0**-60  # for a row whose scales are all zero

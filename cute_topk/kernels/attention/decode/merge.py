@@ -15,7 +15,7 @@ from ...primitives.memory import load_words, store
 from ...primitives.mma import pack, pin, unpack
 from ...primitives.threads import lane, sync_named, thread
 from ..arguments import Arguments
-from .block import SHARES_READY, Task, blocks_in_cluster, head_address, shared
+from .block import SHARES_READY, Task, blocks_in_cluster, own_head_address, shared
 from .layout import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .shares import share_at
 
@@ -188,7 +188,7 @@ def _find_spot(config: DecodeConfig, arguments: Arguments, task: Task, deal: Dea
     head = divide(number, columns) * (8 * config.parcel_octets) + _head_of_word(config, word)
     quads = [divide(word + skip, per_item) for skip in range(0, config.octets, per_item)]
     items = [_item_at(config, parcel * blocks_in_cluster(config), quad, pair) + (word & per_item - 1) * 4 for quad in quads]
-    target = head_address(arguments.out, task, head) + widen((number & columns - 1) * 32 + pair * 4)
+    target = own_head_address(arguments.out, task, head) + widen((number & columns - 1) * 32 + pair * 4)
     return Spot(pin(items), *pin([head, target, heads - head]))
 
 

@@ -20,6 +20,7 @@ from ...primitives.mma import (
     multiply_in_group,
     multiply_in_warp,
     pin,
+    scale_rows,
     widen_e4m3,
     widen_int8,
 )
@@ -55,10 +56,6 @@ class Operand(NamedTuple):
     address: Int32
     pitch: int  # bytes between groups of 8 rows
     heads: int
-
-
-def scale_rows(sums: Sequence[Float32], factors: Sequence[Float32]) -> list[Float32]:
-    return [value * factors[number >> 1 & 1] for number, value in enumerate(sums)]
 
 
 def load_fragments(b: Operand, rows: int) -> Fragments:

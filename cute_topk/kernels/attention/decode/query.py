@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32
 
-from ...primitives.arithmetic import fmax, larger, reciprocal, smaller, widen
+from ...primitives.arithmetic import LOG2_E, fmax, larger, reciprocal, smaller, widen
 from ...primitives.asm import as_bits, as_float
 from ...primitives.cluster import await_barrier, copy_bulk, expect_bytes
 from ...primitives.memory import load_if, load_words, store
 from ...primitives.mma import larger_magnitudes, multiply_pairs, pack, publish_to_async_units, unpack
-from ...primitives.threads import across_warp, arrive_named, await_previous_kernel, lane, sync_named, thread
+from ...primitives.threads import across_lanes, across_warp, arrive_named, await_previous_kernel, lane, sync_named, thread
 from ..arguments import Arguments, Scales
-from .block import BARRIERS_READY, LOG2_E, LOWEST, QUERY_READY, STAGERS, Task, across_lanes, head_address, shared
+from .block import BARRIERS_READY, LOWEST, QUERY_READY, STAGERS, Task, own_head_address, shared
 from .formats.row import Span
 from .layout import WARPGROUP, DecodeConfig
 
@@ -66,7 +66,7 @@ def load_channel_scale(scales: Scales, kv_head: Int32, channel: Int32) -> Float3
 def _fetch_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     """Head after head, by bulk copies: this many ordinary loads would block the gatherers' own for a microsecond."""
     landed, size, head = shared(config.offsets.query_landed), config.dim * 2, (thread() >> 5 & 7) * config.octets + lane()
-    address, wanted = head_address(arguments.query, task, head), (lane() < config.octets) & (head < task.heads)
+    address, wanted = own_head_address(arguments.query, task, head), (lane() < config.octets) & (head < task.heads)
     sync_named(BARRIERS_READY, config.threads)
     expect_bytes(landed, task.heads * size, when=thread() == 2 * WARPGROUP)
     await_previous_kernel()
@@ -98,7 +98,7 @@ def _stage_key_scales(config: DecodeConfig, scales: Scales, kv_head: Int32) -> F
 def _fit_to_f16(config: DecodeConfig, chunks: list[Chunk], lanes: int) -> tuple[Float32, Float32]:
     """The head's power of two, and its inverse."""
     pair = reduce(partial(larger_magnitudes, config.kind), [word for chunk in chunks for word in chunk.words])
-    largest = across_lanes(fmax(*unpack(config.kind, pair & 0x7FFF7FFF)), fmax, range(lanes.bit_length() - 1))
+    largest = across_lanes(fmax(*unpack(config.kind, pair & 0x7FFF7FFF)), fmax, lanes)
     exponent = larger(as_bits(largest) >> 23 & 0xFF, LEAST_EXPONENT)
     return as_float(2 * 127 + 14 - exponent << 23), as_float(exponent - 14 << 23)
 

@@ -9,9 +9,9 @@ from cutlass import Boolean, Float32, Int32, cute
 from ...primitives.arithmetic import divide, exp2, fmax, log2, pick, reciprocal, smaller
 from ...primitives.cluster import arrive_in_block, await_barrier, await_cluster, cluster_rank, expect_bytes, in_block, send
 from ...primitives.memory import load, load_words, store
-from ...primitives.threads import arrive_named, lane, sync_named, thread
+from ...primitives.threads import across_lanes, arrive_named, lane, sync_named, thread
 from ..arguments import Arguments
-from .block import LOWEST, SCORERS, SHARES_READY, across_lanes, blocks_in_cluster, find_task, find_token, head_address, shared
+from .block import LOWEST, SCORERS, SHARES_READY, blocks_in_cluster, find_task, find_token, own_head_address, shared
 from .layout import WARPGROUP, DecodeConfig
 
 PEERS_PER_THREAD = 4  # the rest of a reduction over the blocks takes at most two shuffles
@@ -65,7 +65,7 @@ def exchange_statistics(config: DecodeConfig, arguments: Arguments, head: Int32,
     arrive_named(SHARES_READY, 3 * WARPGROUP)
     if (arguments.lse.address != 0) & (cluster_rank() == 0):
         task = find_task(config, arguments, find_token(arguments))
-        store(head_address(arguments.lse, task, own_head), logarithm, when=leads & (own_head < task.heads))
+        store(own_head_address(arguments.lse, task, own_head), logarithm, when=leads & (own_head < task.heads))
 
 
 def _send_statistics(config: DecodeConfig, head: Int32, top: Float32, total: Float32, barrier: Int32) -> None:
@@ -79,16 +79,16 @@ def _send_statistics(config: DecodeConfig, head: Int32, top: Float32, total: Flo
 def _write_shares(config: DecodeConfig) -> tuple[Int32, Boolean, Float32]:
     """Returns the thread's head, whether it is that head's first thread, and the natural log of the head's total without the sink."""
     size, lanes = blocks_in_cluster(config), config.largest_cluster // PEERS_PER_THREAD
-    number, first, same_head = divide(thread() & WARPGROUP - 1, lanes), lane() & lanes - 1, range(lanes.bit_length() - 1)
+    number, first = divide(thread() & WARPGROUP - 1, lanes), lane() & lanes - 1
     head, peers = number & config.heads - 1, [first + skip for skip in range(0, config.largest_cluster, lanes)]
     pairs = [load_words(_statistics_at(config, peer, head), 2, Float32) for peer in peers]
     sink = load(shared(config.offsets.sinks + head * 4), Float32)
     tops = [pick(peer < size, top, LOWEST) for peer, (top, _) in zip(peers, pairs, strict=True)]
     totals = [pick(peer < size, total, 0.0) for peer, (_, total) in zip(peers, pairs, strict=True)]
 
-    highest = across_lanes(reduce(fmax, tops), fmax, same_head)
+    highest = across_lanes(reduce(fmax, tops), fmax, lanes)
     decays = [exp2(top - highest) for top in tops]
-    mass = across_lanes(reduce(add, map(mul, totals, decays)), add, same_head)
+    mass = across_lanes(reduce(add, map(mul, totals, decays)), add, lanes)
     inverse = pick(mass == 0.0, 0.0, reciprocal(mass + exp2(sink - highest)))
     for peer, total, decay in zip(peers, totals, decays, strict=True):
         store(share_at(config, peer, head), pick(merges_means(config), total, 1.0) * decay * inverse, when=number == head)

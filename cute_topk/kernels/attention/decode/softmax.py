@@ -15,14 +15,13 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
-from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, tanh
+from ...primitives.arithmetic import LOG2_E, exp2, fmax, pick, reciprocal, tanh
 from ...primitives.cluster import arrive, await_barrier, has_ended
 from ...primitives.memory import load_if, load_words, store, store_narrow
 from ...primitives.mma import pack, pin, publish_to_async_units, store_matrices
 from ...primitives.threads import any_at_named, from_partner, lane, sync_named, sync_warp, thread
 from ..arguments import Arguments
 from .block import (
-    LOG2_E,
     NO_MORE_TILES,
     QUERY_READY,
     SCORERS,

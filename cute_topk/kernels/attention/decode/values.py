@@ -12,7 +12,7 @@ from cutlass import Boolean, Float32, Int32, const_expr, cute
 from ...primitives.arithmetic import divide, pick
 from ...primitives.cluster import arrive, await_barrier
 from ...primitives.memory import load, load_words
-from ...primitives.mma import load_matrices, multiply_pairs, permute_bytes
+from ...primitives.mma import load_matrices, multiply_pairs, permute_bytes, scale_rows
 from ...primitives.threads import from_partner, lane, sync_warp, thread
 from ..arguments import Arguments
 from .block import (
@@ -33,7 +33,7 @@ from .block import (
 from .formats.row import Span
 from .layout import TILE, VALUE_WARPS, DecodeConfig
 from .merge import Column, deal_parcels, merge, plan_route
-from .products import WIDEN, Operand, Step, Term, load_fragments, multiply_by_group, multiply_by_warp, scale_rows
+from .products import WIDEN, Operand, Step, Term, load_fragments, multiply_by_group, multiply_by_warp
 from .query import load_channel_scale
 from .shares import await_inboxes, await_peers, merges_means
 

@@ -17,13 +17,13 @@ from ...primitives.memory import load_words, load_words_if, store
 from ...primitives.mma import multiply_in_warp, pack, transpose_matrix, unpack
 from ...primitives.threads import admit_next_kernel, await_previous_kernel, ballot, from_lane, lane, sync_named
 from ..arguments import Arguments, Rows, Source
-from ..positions import Entries, Place, count_tiles, find_entries, is_present, load_index, load_place
+from ..positions import Entries, Place, count_tiles, find_entries, head_address, is_present, load_index, load_place
 from ..softmax import LOWEST, Logits, across_quad, cap, describe_logits
 from .config import SCORE_BYTES, TILE, GeneralConfig
 from .formats import FORMATS
 from .formats.pieces import Format, Piece, Row
 from .results import Running, deposit, merge_teams
-from .seat import Seat, channel_scales, channels_of, find_seat, head_address
+from .seat import Seat, channel_scales, channels_of, find_seat
 
 Words = list[list[list[Int32]]]  # a tile as it was fetched: [step][half of the rows][word]
 
@@ -129,7 +129,7 @@ def load_query(reader: Reader) -> Query:
     """Channels and heads that do not exist are zeros."""
     config, arguments, seat = reader.config, reader.arguments, reader.seat
     steps = [channels_of(config, seat, step).first for step in range(config.key_steps)]
-    heads = [(head_address(arguments.query, seat, seat.heads[half]), seat.live[half]) for half in (0, 1)]
+    heads = [(head_address(arguments.query, seat.token, seat.heads[half]), seat.live[half]) for half in (0, 1)]
     pairs = [[load_words_if(live & (first < arguments.dim), head + widen(first * 2), 4) for head, live in heads] for first in steps]
     if not reader.format.has_channel_scales:
         return Query(pairs, None)

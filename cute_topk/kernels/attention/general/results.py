@@ -13,9 +13,10 @@ from ...primitives.memory import load_words, store
 from ...primitives.mma import pack
 from ...primitives.threads import lane, sync_block
 from ..arguments import Arguments, Scales
+from ..positions import head_address
 from ..softmax import LOWEST, across_quad, load_sink, normaliser, store_lse
 from .config import HEADS, STEP, STEP_BYTES, GeneralConfig
-from .seat import Seat, channel_scales, channels_of, head_address
+from .seat import Seat, channel_scales, channels_of
 
 
 class Running(NamedTuple):
@@ -120,4 +121,4 @@ def _write(config: GeneralConfig, arguments: Arguments, seat: Seat, merged: Merg
     store_lse(arguments, seat.token, head, merged.top, merged.total, live & (channel == 0))
     factor = normaliser(merged.top, merged.total, load_sink(arguments, head, live))
     pairs = [pack(seat.kind, merged.sums[i] * factor, merged.sums[i + 1] * factor) for i in range(0, 8, 2)]
-    store(head_address(arguments.out, seat, head) + widen(channel * 2), *pairs, when=live & (channel < arguments.value_dim))
+    store(head_address(arguments.out, seat.token, head) + widen(channel * 2), *pairs, when=live & (channel < arguments.value_dim))

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
+from ...formats import KINDS
 from ...primitives.arithmetic import divide, pick, widen
 from ...primitives.cluster import cluster_number, cluster_rank, cluster_size
 from ...primitives.memory import load_if, shared_base
-from ...primitives.mma import KINDS
 from ...primitives.threads import from_lane, lane, warp
-from ..arguments import Arguments, Heads, Scales
+from ..arguments import Arguments, Scales
 from .config import HEADS, STEP, GeneralConfig
 from .formats.pieces import Channels
 
@@ -53,10 +53,6 @@ def channels_of(config: GeneralConfig, seat: Seat, step: int) -> Channels:
     """The lane's channels in its warp's step."""
     among = range(step * config.team_warps * STEP, (step + 1) * config.team_warps * STEP)
     return Channels(among.start + seat.member * STEP + (lane() & 3) * 8, among)
-
-
-def head_address(tensor: Heads, seat: Seat, head: Int32) -> Int64:
-    return tensor.address + widen(seat.token) * tensor.token_stride + widen(head) * tensor.head_stride
 
 
 def channel_scales(scales: Scales, kv_head: Int32, first: Int32, width: Int32) -> list[Float32]:

@@ -2,9 +2,9 @@
 
 from cutlass import Float32, Int32, const_expr, cute
 
+from ...formats import KINDS
 from ...primitives.memory import load, load_words
 from ...primitives.mma import (
-    KINDS,
     await_products,
     begin_products,
     commit_products,
@@ -12,6 +12,7 @@ from ...primitives.mma import (
     multiply_in_group,
     pin,
     publish_to_async_units,
+    scale_rows,
 )
 from ...primitives.threads import any_in_warp, from_lane
 from ..arguments import Arguments
@@ -52,21 +53,17 @@ def accumulate(config: WideConfig, arguments: Arguments, warp: Int32, half: Int3
             sums = add_tile(config, sums, slot, warp, half)
             slot = advance(slot)
         await_opening(config, slot, SCORED)
-        staged = stage_sums(config, scale_sums(sums, load_words(factors_of(config, slot, warp), 2, Float32)), slot, warp, half)
+        staged = stage_sums(config, scale_rows(sums, load_words(factors_of(config, slot, warp), 2, Float32)), slot, warp, half)
         if const_expr(config.split):
             merge_parts(config, arguments, find_item(config, arguments, turn), staged, advance(slot), warp, half)
         else:
             write_out(arguments, find_item(config, arguments, turn), staged, warp, half)
 
 
-def scale_sums(sums: list[Float32], factors: list[Float32]) -> list[Float32]:
-    return [value * factors[i >> 1 & 1] for i, value in enumerate(sums)]
-
-
 @cute.jit
 def decay_sums(sums: list[Float32], decays: list[Float32]) -> list[Float32]:
     if any_in_warp((decays[0] != 1.0) | (decays[1] != 1.0)):
-        sums = scale_sums(sums, decays)
+        sums = scale_rows(sums, decays)
     return sums
 
 

@@ -13,7 +13,7 @@ from ...primitives.cluster import arrive, arrive_after_copies
 from ...primitives.memory import await_copies, commit_copies, copy_or_zero, store
 from ...primitives.threads import ballot, from_lane, lane
 from ..arguments import Arguments, Source
-from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place, row_address
+from ..positions import Entries, count_tiles, find_entries, head_address, is_present, load_index, load_place, row_address
 from .config import CHUNK, CHUNK_BYTES, TILE, WideConfig
 from .ring import (
     FILLED,
@@ -26,7 +26,6 @@ from .ring import (
     count_items,
     find_item,
     first_slot,
-    head_address,
     note_of,
     rows_of,
     share_of_tiles,

@@ -7,15 +7,17 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
+from ...formats import KINDS
 from ...primitives.arithmetic import exp2, fmax, smaller, widen
 from ...primitives.cluster import arrive_in_cluster, await_cluster, in_block, load_from_block
 from ...primitives.memory import load_words, store
-from ...primitives.mma import KINDS, pack, store_matrices, unpack
+from ...primitives.mma import pack, store_matrices, unpack
 from ...primitives.threads import from_lane, lane, sync_warp
 from ..arguments import Arguments
+from ..positions import head_address
 from ..softmax import LOWEST, load_sink, normaliser, store_lse
 from .config import MOST_PARTS, VALUE_DIM, WideConfig
-from .ring import FACTORS, Item, Slot, head_address, note_of, opening_at, share_of_tiles
+from .ring import FACTORS, Item, Slot, note_of, opening_at, share_of_tiles
 
 CHANNELS = VALUE_DIM // 2
 PITCH = CHANNELS * 2 + 16  # an odd multiple of 16 bytes keeps stmatrix free of bank conflicts

@@ -10,13 +10,13 @@ It holds its rows in chunks of 64 channels, swizzled for wgmma, and then their w
 
 from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 
-from ...primitives.arithmetic import divide, pick, shift_right, widen
+from ...primitives.arithmetic import divide, pick, shift_right
 from ...primitives.cluster import arrive, await_barrier, cluster_number, cluster_rank, cluster_size, make_barrier
 from ...primitives.memory import shared_base
 from ...primitives.threads import from_lane, lane, sync_warp
-from ..arguments import Arguments, Heads
+from ..arguments import Arguments
 from .config import CHUNK, CHUNK_BYTES, HEADS, NOTE_BYTES, SLOTS, WideConfig
 
 # A slot's note. Its FACTORS are what each head's sums must be multiplied by: a tile's decay, or a finished item's normaliser.
@@ -117,7 +117,3 @@ def find_item(config: WideConfig, arguments: Arguments, turn: Int32) -> Item:
     number = cluster_number() if config.split else cute.arch.block_idx()[0] + turn * cute.arch.grid_dim()[0]
     token = divide(number, _items_per_token(arguments))
     return Item(token, (number - token * _items_per_token(arguments)) * HEADS)
-
-
-def head_address(tensor: Heads, token: Int32, head: Int32) -> Int64:
-    return tensor.address + widen(token) * tensor.token_stride + widen(head) * tensor.head_stride

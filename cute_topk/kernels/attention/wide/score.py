@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, cute
 
+from ...formats import KINDS
 from ...primitives.arithmetic import exp2, fmax, log2, pick
 from ...primitives.memory import load, store
 from ...primitives.mma import (
-    KINDS,
     await_products,
     begin_products,
     commit_products,
