@@ -1,8 +1,9 @@
 """Checks and times the contenders of a list of cells. A cell is one problem that every contender solves."""
 
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -70,6 +71,7 @@ class Problem:
 @dataclass(frozen=True)
 class Cell:
     group: str
+    timings: ClassVar[int] = 1  # of each contender, in turns; their median counts
 
     def signatures(self) -> list[Any]:
         """What `cute_topk.warmup` must build for it."""
@@ -97,12 +99,13 @@ class Trial:
             self.problems.append(problem)
             self.contenders.append(contenders)
         self.turns = {name: [own[name].call for own in self.contenders] for name in self.contenders[0]}
+        self.to_time = list(self.turns.values()) * cell.timings
 
     def finish(self, times: Sequence[float]) -> Record:
         work = self.problems[0].work()
         if OURS in self.turns and not self._right_on_new_data():
             self.wrong.add(OURS)
-        us = {name: round(time, 3) for name, time in zip(self.turns, times, strict=True)}
+        us = {name: round(statistics.median(times[first :: len(self.turns)]), 3) for first, name in enumerate(self.turns)}
         if work is None:
             return self.cell.record(us=us, wrong=sorted(self.wrong))
         figures = {"least_us_for_bytes": round(work.bytes / self.bench.rates.bytes_per_us, 3)}
@@ -146,8 +149,8 @@ def _is_crowded(device: torch.device) -> bool:
 def _time(batch: list[Trial], bench: Bench) -> list[Record]:
     """Time a batch at once. If that fails, time its cells one by one, to find the one at fault."""
     try:
-        times = iter(bench.timer([turns for trial in batch for turns in trial.turns.values()]))
-        return [trial.finish([next(times) for _ in trial.turns]) for trial in batch]
+        times = iter(bench.timer([turns for trial in batch for turns in trial.to_time]))
+        return [trial.finish([next(times) for _ in trial.to_time]) for trial in batch]
     except Exception as error:
         if len(batch) == 1:
             return [batch[0].cell.record(error=repr(error))]

@@ -19,10 +19,11 @@ import cute_topk
 
 from ..attention import AttentionCell
 from ..comparison import OURS, Bench, Cell, Record
-from ..topk import K, TopkCell
+from ..timing import Call
+from ..topk import K, M, TopkCell
 from .suite import Suite, cell_table
 
-ROUNDS, CALLS = 21, 100  # few enough calls in a round that the launch queue never fills, which would make the host wait
+ROUNDS, CALLS = 201, 100  # few enough calls in a round that the launch queue never fills, which would make the host wait
 
 # CUDA's own start is paid by any program, so it is timed apart.
 START_UP = """
@@ -51,14 +52,18 @@ class EagerCell(Cell):
     def measure(self, bench: Bench) -> Record:
         problem = self.inner.problem(0, bench.device)
         ours = problem.contenders(None)[OURS]
-        wrong, rounds = [] if problem.solved_by(ours) else [OURS], []
-        for _ in range(ROUNDS):
-            began = time.perf_counter()
-            for _ in range(CALLS):
-                ours.call()
-            rounds.append((time.perf_counter() - began) / CALLS * 1e6)
-            torch.get_device_module(bench.device).synchronize()
-        return self.record(wrong=wrong, figures={"host_us": statistics.median(rounds)})
+        wrong, counter = [] if problem.solved_by(ours) else [OURS], torch.zeros(1, device=bench.device)
+        calls = {"host_us": ours.call, "add_us": lambda: counter.add_(1)}  # PyTorch's simplest launch shows how fast the CPU is
+        rounds = [{name: _host_us(call, bench.device) for name, call in calls.items()} for _ in range(ROUNDS)]
+        return self.record(wrong=wrong, figures={name: statistics.median(times[name] for times in rounds) for name in calls})
+
+
+def _host_us(call: Call, device: torch.device) -> float:
+    torch.get_device_module(device).synchronize()
+    began = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return (time.perf_counter() - began) / CALLS * 1e6
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,7 @@ def measure(cells: Iterable[EagerCell | StartUpCell], bench: Bench) -> Iterator[
 def describe(record: Record) -> dict[str, str]:
     found = record.figures
     if "host_us" in found:
-        return {"host time": f"{found['host_us']:.1f} µs a call"}
+        return {"host time": f"{found['host_us']:.1f} µs a call; `Tensor.add_` takes {found['add_us']:.1f}"}
     cold = f"{found['cold_ready_s']:.1f} s to compile {found['cold_compiled']:.0f} kernels on {found['cores']:.0f} cores"
     second = f"a second process compiles {found['second_compiled']:.0f} and is ready in {found['second_ready_s']:.2f} s"
     return {"host time": f"{cold}; {second}, after {found['second_context_s']:.2f} s to start CUDA"}
@@ -106,6 +111,7 @@ def describe(record: Record) -> dict[str, str]:
 
 CELLS = [
     EagerCell("eager", TopkCell("indexer_topk", "float32", 2048, 8, 8 * K, 8 * K)),
+    EagerCell("eager", TopkCell("indexer_topk", "float32", 2048, 8, 16 * K, M)),  # so wide that it needs the workspace
     EagerCell("eager", AttentionCell("sparse_attention", "mla_fp8", 16, 1)),
     StartUpCell("start-up", "float32", 2048),
 ]

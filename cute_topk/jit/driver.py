@@ -68,7 +68,7 @@ def allocate_zeroed(index: int, size: int) -> int:
 
 
 def load_kernel(index: int, code: bytes, shared_bytes: int, clustered: bool) -> Any:
-    """The one kernel in some machine code, ready to be launched in any context of this GPU. It is never unloaded."""
+    """The one kernel in some machine code, ready to be launched on this GPU. It is never unloaded."""
     attribute = driver.CUfunction_attribute
     settings = {
         attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: shared_bytes,
@@ -81,8 +81,7 @@ def load_kernel(index: int, code: bytes, shared_bytes: int, clustered: bool) -> 
         [kernel] = call(driver.cuLibraryEnumerateKernels, 1, library)
         for name, value in settings.items():
             call(driver.cuKernelSetAttribute, name, value, kernel, device)
-        call(driver.cuKernelGetFunction, kernel)  # or the first launch would have to copy the code to the GPU
-    return driver.CUfunction(int(kernel))
+        return call(driver.cuKernelGetFunction, kernel)
 
 
 def launch_shape(grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int = 0, early: bool = False) -> Any:

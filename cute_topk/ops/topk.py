@@ -92,8 +92,8 @@ def indexer_topk(
         # The tensors of most calls are spelled out, to save calling `layout`, and what is left at its default takes no room.
         key = (
             get_ident(), id(jit.device_of(logits)), logits.shape, logits.stride(), logits.dtype, k, type(k), order, on_nan,
-            lens is None or (lens.shape, lens.stride(), lens.dtype, lens.get_device()),
-            out is None or (out.shape, out.stride(), out.dtype, out.get_device()),
+            lens is None or (lens.shape, lens.is_contiguous() or lens.stride(), lens.dtype, lens.get_device()),
+            out is None or (out.shape, out.is_contiguous() or out.stride(), out.dtype, out.get_device()),
             page_table is page_size is None
             or (page_table.shape, page_table.stride(), page_table.dtype, page_table.get_device(), page_size, type(page_size)),  # type: ignore[union-attr]
             starts is ends is offsets is requests is out_values is out_positions is None

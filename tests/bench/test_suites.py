@@ -23,6 +23,7 @@ TOPK = TopkCell("long", "float32", 8, 3, 100, 128)
 @pytest.mark.parametrize("name", SUITES)
 def test_a_suite_is_right_and_saved(name, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(host, "CALLS", 1)
+    monkeypatch.setattr(host, "ROUNDS", 3)
     suite = SUITES[name]._replace(cells=tiny_cells(SUITES[name]))
     run = run_suite(name, suite, suite.cells, cpu_bench(), "NVIDIA Test GPU", False, tmp_path)
     assert [record for record in run.records if not record.right] == []

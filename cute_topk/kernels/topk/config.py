@@ -49,7 +49,7 @@ class Layout(NamedTuple):
     windows: int  # each row's start and length; later the running counts of the bins
     finalists: int
     last_chunk: int  # if it is not whole
-    ring: int  # afterwards: the winners' positions, their places in the list, and the positions that the leader gathers
+    ring: int  # afterwards: the winners' positions; their places in the list, or the counts that order them; what the leader gathers
     list: int  # or the samples, or a whole short row, or the tables that order the winners
     size: int
 

@@ -11,20 +11,22 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint64, const_expr, cute
 
-from ..primitives.arithmetic import count_bits, divide, larger, pick, smaller, top_bit
-from ..primitives.memory import load, load_words, reduce_into, store
+from ..primitives.arithmetic import count_bits, divide, larger, pick, shift_right, smaller, top_bit
+from ..primitives.memory import load, reduce_into, store, store_narrow
+from ..primitives.mma import pin
 from ..primitives.threads import across_warp, lane, running_sum, sync_block, thread, warp
 from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
-from .config import GATHERED_AT, LARGEST_SAMPLED_K
+from .config import GATHERED_AT, LARGEST_SAMPLED_K, PLACES_AT
 from .placement import Share
 from .scores import NAN_KEY, key_of, unpacked
 from .team import WINNERS_BARRIER, Team
 
 _DIGIT_BITS = 5
 _ROOT_BITS = LARGEST_SAMPLED_K.bit_length() - 1  # prefixes this short are their own numbers
-_LEVEL_BYTES = 4 * LARGEST_SAMPLED_K
+_LEVEL_WORDS = LARGEST_SAMPLED_K + LARGEST_SAMPLED_K // 32
+_LEVEL_BYTES = 4 * _LEVEL_WORDS
 _GROUP = 2  # winners that a thread handles side by side
 
 
@@ -49,19 +51,24 @@ def put_in_order(block: Block, team: Team, job: Job, share: Share) -> Share:
     return Share(Int32(0), pick(leads, block.k, 0))
 
 
-def _clear(block: Block, level: Int32, words: Int32) -> None:
-    for first in range(0, LARGEST_SAMPLED_K, 4 * block.threads):
-        store(level + 4 * first + 16 * thread(), 0, 0, 0, 0, when=first + 4 * thread() < words)
+def _padded(number: Int32) -> Int32:
+    """Where a prefix has its word and its count. One block's winners lie at regular distances, and would crowd a few banks."""
+    return number + shift_right(number, 5)
+
+
+def _clear(block: Block, level: Int32, prefixes: Int32) -> None:
+    for first in range(0, _LEVEL_WORDS, 4 * block.threads):
+        store(level + 4 * first + 16 * thread(), 0, 0, 0, 0, when=first + 4 * thread() < _padded(prefixes))
     store(_offsets(block, level) + 4 * thread(), 0, when=thread() < 32)
 
 
 def _offsets(block: Block, level: Int32) -> Int32:
     """A level's table of the set bits that come before each warp's share of its words."""
-    return block.at.windows + divide(level - block.at.list, _LEVEL_BYTES // (32 * 4))
+    return block.at.windows + pick(level == block.at.list, 0, 32 * 4)
 
 
 class _Trie(Fixed):
-    """A thread keeps winners `thread + j * threads` in registers. Two levels, and the running counts of one, lie where the list was.
+    """A thread keeps winners `thread + j * threads` in registers. Two levels lie where the list was.
 
     Where it has fewer, it repeats another winner. That sets the same bits and gets the same slot, so no step has to ask.
     """
@@ -70,19 +77,19 @@ class _Trie(Fixed):
         self.block, self.job, self.count = block, job, count
         self.items = -(-LARGEST_SAMPLED_K // (_GROUP * block.threads)) * _GROUP
         self.own_words = 8 if block.threads >= LARGEST_SAMPLED_K // 8 else 16  # that a thread counts the bits of
-        self.counts = block.at.list + 2 * _LEVEL_BYTES
+        self.counts = block.winners + PLACES_AT  # of one level, in halves of words
         self.position_bits = top_bit(job.length - 1 | 1) + 1
         self.score_bits = 0 if block.config.order == "index" else {"float32": 32, "float16": 19, "bfloat16": 16}[block.config.dtype]
+        bits = self.position_bits + self.score_bits
+        shift = divide(larger(bits - _ROOT_BITS, 1) - 1, _DIGIT_BITS) * _DIGIT_BITS  # of the first level's digit
+        self.first_shift, self.roots = pin([shift, Int32(1) << larger(bits - shift - _DIGIT_BITS, 0)])  # ahead of the wait for the winners
         self.keys = cute.make_rmem_tensor(self.items, Int64 if self.score_bits else Int32)
         self.numbers = cute.make_rmem_tensor(self.items, Int32)
 
     @cute.jit
     def sort(self, gathered: Int32) -> None:
         """So many winners came from other blocks, and the rest are the block's own."""
-        bits = self.position_bits + self.score_bits
-        shift = divide(larger(bits - _ROOT_BITS, 1) - 1, _DIGIT_BITS) * _DIGIT_BITS  # of the digit that the level holds
-        level, other = self.block.at.list, self.block.at.list + _LEVEL_BYTES
-        prefixes = Int32(1) << larger(bits - shift - _DIGIT_BITS, 0)
+        level, other, shift, prefixes = self.block.at.list, self.block.at.list + _LEVEL_BYTES, self.first_shift, self.roots
         self.keys.fill(0)
         self.numbers.fill(0)
         self._for_each(self._begin, gathered, level, shift)
@@ -142,7 +149,7 @@ class _Trie(Fixed):
 
     def _insert(self, j: int, level: Int32, number: Int32, shift: Int32) -> None:
         self.numbers[j] = number
-        reduce_into(level + number * 4, self._digit(j, shift), "or.b32")
+        reduce_into(level + _padded(number) * 4, self._digit(j, shift), "or.b32")
 
     @cute.jit
     def _count_bits(self, level: Int32, prefixes: Int32) -> None:
@@ -150,26 +157,22 @@ class _Trie(Fixed):
 
         What lies past the last prefix need not be clear: it can only spoil counts that nobody reads.
         """
-        first = thread() * self.own_words
         if (thread() & -32) * self.own_words < prefixes:
-            running = self._running_bits(level + first * 4)
-            reduce_into(_offsets(self.block, level) + lane() * 4, pick(lane() > warp(), across_warp(running[-1], "add.s32"), 0))
-            self._store_counts(self.counts + first * 2, running_sum(running[-1]) - running[-1], running)
+            self._count_share(level, _padded(thread() * self.own_words))
 
-    def _running_bits(self, address: Int32) -> list[Int32]:
-        words = [word for offset in range(0, 4 * self.own_words, 16) for word in load_words(address + offset, 4)]
-        return list(accumulate(map(count_bits, words), initial=Int32(0)))
-
-    def _store_counts(self, address: Int32, before: Int32, running: list[Int32]) -> None:
-        pairs = [before * 0x10001 + running[j] + (running[j + 1] << 16) for j in range(0, self.own_words, 2)]
-        for j in range(0, len(pairs), 4):
-            store(address + 4 * j, *pairs[j : j + 4])
+    def _count_share(self, level: Int32, first: Int32) -> None:
+        words = [load(level + (first + j) * 4) for j in range(self.own_words)]
+        *running, own = accumulate(map(count_bits, words), initial=Int32(0))
+        total, before = across_warp(own, "add.s32"), running_sum(own) - own
+        for j, count in enumerate(running):
+            store_narrow(self.counts + (first + j) * 2, before + count, 16)
+        reduce_into(_offsets(self.block, level) + lane() * 4, pick(lane() > warp(), total, 0))
 
     def _descend(self, group: range, level: Int32, shift: Int32) -> list[Int32]:
         """The numbers of the winners' prefixes that are one digit longer."""
         offsets, share = _offsets(self.block, level), 32 * self.own_words
         loaded = [
-            (load(level + n * 4), load(self.counts + n * 2, element="u16"), load(offsets + divide(n, share) * 4))
+            (load(level + _padded(n) * 4), load(self.counts + _padded(n) * 2, element="u16"), load(offsets + divide(n, share) * 4))
             for n in (self.numbers[j] for j in group)
         ]
         return [

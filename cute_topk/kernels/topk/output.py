@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from ..operands import Matrix
 from ..primitives.arithmetic import INT_MAX, INT_MIN, below, divide, pick, smaller, top_bit, widen
@@ -63,13 +63,19 @@ def write(block: Block, job: Job, share: Share, spoiled: Boolean) -> None:
 def _write_words(block: Block, job: Job, share: Share, mapped: Callable[[Int32], Int32]) -> None:
     """The usual outputs take a tenth of the instructions of `_write_group`."""
     target = _slot(block.problem.outputs.indices, job.row, share.first + thread(), 4)
-    for i in cutlass.range(thread(), share.count, 2 * block.threads, unroll=1):
-        both = i + block.threads < share.count
-        first, second = load(block.winners + i * 4), load_if(both, block.winners + (i + block.threads) * 4, -1)
-        first, second = mapped(first), mapped(second)
-        store(target, first)
-        store(target + block.threads * 4, second, when=both)
-        target += block.threads * 8
+    at_once = 4 if const_expr(block.config.order is not None) else 2  # an ordered row is written by one block
+    for i in cutlass.range(thread(), share.count, at_once * block.threads, unroll=1):
+        _write_some(block, share, mapped, target, i, at_once)
+        target += at_once * block.threads * 4
+
+
+def _write_some(block: Block, share: Share, mapped: Callable[[Int32], Int32], target: Int64, first: Int32, count: int) -> None:
+    skips = range(block.threads, count * block.threads, block.threads)
+    later = [load_if(first + skip < share.count, block.winners + (first + skip) * 4, -1) for skip in skips]
+    index, *indices = [mapped(position) for position in (load(block.winners + first * 4), *later)]
+    store(target, index)
+    for skip, index in zip(skips, indices, strict=True):
+        store(target + skip * 4, index, when=first + skip < share.count)
 
 
 def _unchanged(position: Int32) -> Int32:
