@@ -44,6 +44,8 @@ def obstacle(index: int) -> str | None:
     major, minor = torch.cuda.get_device_capability(index)
     if target_for(major, minor) is None:
         return f"cuda:{index} ({torch.cuda.get_device_name(index)}) is sm_{major}{minor}; there are kernels for {SUPPORTED}"
+    if (version := driver.version()) is not None and version < driver.OLDEST_VERSION:
+        return f"the driver is for CUDA {version // 1000}.{version % 1000 // 10}, and one for 12.4 or later is needed"
     if importlib.util.find_spec("cutlass") is None:
         return "the package nvidia-cutlass-dsl is not installed"
     return None

@@ -11,6 +11,7 @@ from cuda.bindings import driver
 log = logging.getLogger("cute_topk")
 
 LARGEST_CLUSTER = 16  # the hardware's limit, with non-portable sizes allowed
+OLDEST_VERSION = 12040  # the first that lists the kernels in a library
 
 _EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
@@ -25,6 +26,14 @@ def call(function: Any, *arguments: Any) -> Any:
     if status != driver.CUresult.CUDA_SUCCESS:
         raise failure(function.__name__, status)
     return results[0] if results else None
+
+
+def version() -> int | None:
+    """The newest CUDA that the driver supports, as 12040 for 12.4; None without a driver. Starts no context."""
+    try:
+        return int(call(driver.cuDriverGetVersion))
+    except RuntimeError:
+        return None
 
 
 @functools.cache

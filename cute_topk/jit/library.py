@@ -35,6 +35,7 @@ class WarmupReport:
 
 
 _growing = threading.RLock()
+_held: dict[tuple[KernelConfig, str], bytes] = {}  # by architecture, so that a second GPU needs neither the disk nor the compiler
 _loaded: dict[tuple[KernelConfig, int], Kernel] = {}  # by the GPU's number
 _by_signature: dict[tuple[Signature, Device], Mapping[KernelConfig, Kernel]] = {}
 _warm: set[tuple[Signature, Device]] = set()
@@ -83,9 +84,11 @@ def _load(signatures: Sequence[Signature], device: Device, workers: int | None, 
     """Returns how many kernels were compiled, and how many came from the disk."""
     variants = {signature: signature._variants(device.limits) for signature in signatures if (signature, device) not in _by_signature}
     needed = [config for configs in variants.values() for config in configs if (config, device.index) not in _loaded]
-    code, compiled = _object_code(needed, device.arch, workers, progress, None if announced else signatures[0])
-    for config, object_code in code.items():
-        _loaded[config, device.index] = Kernel(config, object_code, device.index)
+    missing = [config for config in needed if (config, device.arch) not in _held]
+    code, compiled = _object_code(missing, device.arch, workers, progress, None if announced else signatures[0])
+    _held.update({(config, device.arch): object_code for config, object_code in code.items()})
+    for config in dict.fromkeys(needed):
+        _loaded[config, device.index] = Kernel(config, _held[config, device.arch], device.index)
     for signature, configs in variants.items():
         _by_signature[signature, device] = {config: _loaded[config, device.index] for config in configs}
     return compiled, len(code) - compiled

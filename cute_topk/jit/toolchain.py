@@ -5,15 +5,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from cuda.bindings import driver
-
-
-def _driver_major() -> int | None:
-    try:
-        status, version = driver.cuDriverGetVersion()
-    except RuntimeError:  # there is no driver
-        return None
-    return version // 1000 if status == driver.CUresult.CUDA_SUCCESS else None
+from . import driver
 
 
 def _from_files() -> str | None:
@@ -21,10 +13,10 @@ def _from_files() -> str | None:
     spec = importlib.util.find_spec("cutlass")
     if spec is None or spec.origin is None:
         return None
-    source, supported = Path(spec.origin), _driver_major()
+    source, supported = Path(spec.origin), driver.version()
     version = re.search(r'^__version__ = "(.+)"$', source.read_text(encoding="utf-8"), re.MULTILINE)
     names = (re.match(r"_cutlass_ir\.cu(\d+)\.", path.name) for path in source.parent.glob("_mlir/_mlir_libs/*.so"))
-    builds = [int(name[1]) for name in names if name and (supported is None or int(name[1]) <= supported)]
+    builds = [int(name[1]) for name in names if name and (supported is None or int(name[1]) <= supported // 1000)]
     return f"{version[1]} cu{max(builds)}" if version and builds else None
 
 

@@ -31,8 +31,9 @@ def install_gpu(monkeypatch):
         }
         for name, answer in answers.items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-        for module, name in ((devices, "_real"), (devices, "_described"), (library, "_loaded"), (library, "_by_signature")):
-            monkeypatch.setattr(module, name, {})
+        for module, names in ((devices, ("_real", "_described")), (library, ("_held", "_loaded", "_by_signature"))):
+            for name in names:
+                monkeypatch.setattr(module, name, {})
         monkeypatch.setattr(library, "_warm", set())
         monkeypatch.setattr(driver, "load_kernel", lambda *_: None)
 

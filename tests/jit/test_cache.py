@@ -41,7 +41,8 @@ def failing(number):
 
 
 def flip_a_bit(entry):
-    return entry[:5000] + bytes([entry[5000] ^ 4]) + entry[5001:]
+    middle = len(entry) // 2
+    return entry[:middle] + bytes([entry[middle] ^ 1]) + entry[middle + 1 :]
 
 
 def test_damaged_entries_are_rebuilt(cache_folder):

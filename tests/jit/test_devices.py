@@ -37,6 +37,14 @@ def test_a_gpu_without_kernels_gets_a_clear_error(capability, install_gpu):
         cute_topk.warmup()
 
 
+def test_an_old_driver_gets_a_clear_error(install_gpu, monkeypatch):
+    install_gpu((8, 0))
+    monkeypatch.setattr(devices.driver, "version", lambda: 12020)
+    assert not cute_topk.is_available()
+    with pytest.raises(RuntimeError, match=r"the driver is for CUDA 12\.2, and one for 12\.4 or later"):
+        cute_topk.warmup()
+
+
 def test_a_gpu_that_is_not_there(install_gpu):
     install_gpu((8, 0))
     assert cute_topk.is_available() and cute_topk.is_available("cuda:0") and not cute_topk.is_available(1)

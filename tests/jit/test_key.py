@@ -50,7 +50,7 @@ def test_the_compiler_is_known_from_its_files_and_never_imported(cache_folder):
     assert run_python(script).stdout == "False True\n"
 
 
-@pytest.mark.parametrize(("driver", "found"), [(None, "4.8.1 cu13"), (14, "4.8.1 cu13"), (12, "4.8.1 cu12"), (11, None)])
+@pytest.mark.parametrize(("driver", "found"), [(None, "4.8.1 cu13"), (14000, "4.8.1 cu13"), (12090, "4.8.1 cu12"), (11080, None)])
 def test_the_build_is_the_newest_that_the_driver_supports(driver, found, tmp_path, monkeypatch):
     libraries = tmp_path / "cutlass/_mlir/_mlir_libs"
     libraries.mkdir(parents=True)
@@ -59,7 +59,7 @@ def test_the_build_is_the_newest_that_the_driver_supports(driver, found, tmp_pat
         (libraries / f"_cutlass_ir.cu{build}.cpython-312-x86_64-linux-gnu.so").touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "cutlass", raising=False)
-    monkeypatch.setattr(toolchain, "_driver_major", lambda: driver)
+    monkeypatch.setattr(toolchain.driver, "version", lambda: driver)
     assert toolchain._from_files() == found
 
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 import logging
+import shutil
 
 import pytest
 import torch
 
 import cute_topk
 from cute_topk import jit
-from cute_topk.jit import devices, library
+from cute_topk.jit import devices, driver, library
 from cute_topk.signatures import TopK
 
 from .tiny.config import Add
@@ -80,6 +81,16 @@ def test_warmup_loads_in_order_prepares_once_and_repeats_for_nothing(a100):
     assert [(report.compiled, report.loaded) for report in reports] == [(1, 1)] + [(0, 0)] * 19
     assert min(report.seconds for report in reports) < 1e-4
     assert [[config.factor for config in configs] for configs in prepared] == [[3, 1]]
+
+
+@pytest.mark.compiles
+def test_a_second_gpu_loads_what_the_process_holds(a100, cache_folder, monkeypatch):
+    loaded_on = []
+    monkeypatch.setattr(driver, "load_kernel", lambda index, *_: loaded_on.append(index))
+    library.warm_device([Add()], a100)
+    shutil.rmtree(cache_folder)
+    report = library.warm_device([Add()], dataclasses.replace(a100, index=1))
+    assert (report.compiled, report.loaded, loaded_on) == (0, 0, [0, 1])
 
 
 @pytest.mark.compiles

@@ -1,0 +1,53 @@
+"""Other tests, run again under compute-sanitizer's memcheck, which sees a stray read that changes no result."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cute_topk
+
+from .attention.problems import MODELS, signature_of
+from .jit.tiny.config import Add
+
+pytestmark = [pytest.mark.cuda_only, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")]
+
+# The decode kernel with the query in registers and in shared memory, the wide kernel, and the general one.
+CHECKED = ["v32_h8", "v4_h64", "mla_h128", "gqa_fp8", "mixed_heads"]
+STRAY_WRITE = """
+import torch
+from cute_topk import jit
+from tests.jit.tiny.config import Add
+
+out = torch.zeros(32, dtype=torch.int32).cuda()
+(kernel,) = jit.kernels(Add(), jit.device_of(out)).values()
+kernel.plan((2, 1), 1, [out.data_ptr(), 1]).start()
+torch.cuda.synchronize()
+"""
+
+
+def memcheck(*arguments):
+    """Without PyTorch's caching allocator, so that each tensor has bounds of its own."""
+    tool = ["compute-sanitizer", "--kernel-name", "kns=cute_topk", "--report-api-errors", "no", "--print-limit", "3"]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    run = subprocess.run(
+        [*tool, sys.executable, *arguments], cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True, timeout=300
+    )
+    if "Device not supported" in run.stdout:
+        pytest.skip("compute-sanitizer does not support this GPU or sandbox")
+    return run
+
+
+def test_a_stray_access_is_reported(gpu):
+    cute_topk.warmup(Add())
+    assert "Invalid __global__" in memcheck("-c", STRAY_WRITE).stdout
+
+
+def test_attention_with_invalid_indices_and_pages_stays_in_bounds(gpu):
+    cute_topk.warmup(*(signature_of(MODELS[model]) for model in CHECKED))
+    test = "tests/attention/test_field.py::test_invalid_indices_pages_counts_and_requests_are_ignored"
+    run = memcheck("-m", "pytest", "-q", *(f"{test}[cuda-{model}]" for model in CHECKED))
+    assert f"{len(CHECKED)} passed" in run.stdout and "ERROR SUMMARY: 0 errors" in run.stdout, run.stdout
