@@ -5,7 +5,7 @@ options that has passed its checks, and a later call only writes its addresses i
 thread has its own plans.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +23,20 @@ NO_PLAN = (KeyError, AttributeError, TypeError, RuntimeError)
 def layout(tensor: torch.Tensor | None) -> Hashable:
     """All that the checks can see of a tensor. Does not keep it alive."""
     return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+
+def layout_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A function of as many tensors, true only if their `layout`s are these. It keeps none alive.
+
+    It is the guard that torch.compile has in C++, and takes a quarter of the time. That is not public, so it may be missing:
+    the function is then never true.
+    """
+    sizes: Any = [list(tensor.shape) for tensor in tensors]
+    strides: Any = [list(tensor.stride()) for tensor in tensors]
+    try:
+        return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    except (AttributeError, TypeError):
+        return lambda *_: False
 
 
 def remember(plans: dict[Any, Plan], key: Hashable, plan: Plan) -> Plan:

@@ -3,9 +3,9 @@
 This is `prepared.prepare` written out for one operation. The kernel can take less time than the call, so a microsecond here counts.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from threading import get_ident
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ..kernels.topk.arguments import OnNan, Outputs, Problem
 from ..reference import topk as reference
 from ..signatures import TopK
 from . import checks, library, topk_launch
-from .plans import NO_PLAN, is_wide, layout, pitch, remember
+from .plans import NO_PLAN, is_wide, layout, layout_test, pitch, remember
 from .prepared import integers
 from .windows import checked_windows, matrix
 
@@ -28,7 +28,14 @@ _OUT, _OFFSETS, _TABLE, _REQUESTS, _VALUES, _POSITIONS = topk_launch.words_of(
 )
 _ONE, _MINUS_ONE = 1, -1  # Python keeps one copy of each, and `is` tells them from 1.0 and True
 
-_plans: dict[Hashable, tuple[jit.Launch, Device]] = {}
+
+class _Plan(NamedTuple):
+    launch: jit.Launch
+    fits: Callable[..., bool]
+    device: Device
+
+
+_plans: dict[Hashable, _Plan] = {}  # by `_key`, and the latest also by its options alone
 
 
 def indexer_topk(
@@ -86,22 +93,26 @@ def indexer_topk(
         )  # fmt: skip
         return out
 
-    key: Any = None
+    # Layer after layer makes the same call. So the plan that these options last had is tried first, on a quicker test than its key.
+    options: Any = None
+    usual: tuple[Tensor, ...] = (logits, logits if lens is None else lens, logits if out is None else out)
+    if page_table is not None:
+        usual += (page_table,)
     try:
-        # A plan keeps its device alive, so the id cannot pass to another. The types are here because 1.0 and True equal 1.
-        # The tensors of most calls are spelled out, to save calling `layout`, and what is left at its default takes no room.
-        key = (
-            get_ident(), id(jit.device_of(logits)), logits.shape, logits.stride(), logits.dtype, k, type(k), order, on_nan,
-            lens is None or (lens.shape, lens.is_contiguous() or lens.stride(), lens.dtype, lens.get_device()),
-            out is None or (out.shape, out.is_contiguous() or out.stride(), out.dtype, out.get_device()),
-            page_table is page_size is None
-            or (page_table.shape, page_table.stride(), page_table.dtype, page_table.get_device(), page_size, type(page_size)),  # type: ignore[union-attr]
+        # The types are here because 1.0 and True equal 1. What is left at its default takes no room.
+        options = (
+            get_ident(), k, type(k), order, on_nan, lens is None, out is None,
+            page_table is page_size is None or (page_table is None, page_size, type(page_size)),
             starts is ends is offsets is requests is out_values is out_positions is None
             or tuple(map(layout, (starts, ends, offsets, requests, out_values, out_positions))),
             (next_n is compress_ratio is _ONE and fill is _MINUS_ONE)
             or (next_n, compress_ratio, fill, type(next_n), type(compress_ratio), type(fill)),
         )  # fmt: skip
-        plan = _plans.get(key)
+        plan = _plans.get(options)
+        if plan is None or not plan.fits(*usual) or plan.device is not jit.device_of(logits):
+            plan = _plans.get(_key(options, usual))
+            if plan is not None:
+                remember(_plans, options, plan)
     except NO_PLAN:
         plan = None
     if plan is None:
@@ -118,12 +129,12 @@ def indexer_topk(
                 offsets=offsets, page_table=page_table, page_size=page_size, requests=requests, fill=fill,
                 out=out, out_values=out_values, out_positions=out_positions,
             )  # fmt: skip
-        problem = Problem(windows, signature.k, _ON_NAN[on_nan], outputs)
-        plan = remember(_plans, key, (topk_launch.plan(signature, device, problem), device))
+        launch = topk_launch.plan(signature, device, Problem(windows, signature.k, _ON_NAN[on_nan], outputs))
+        plan = remember(_plans, _key(options, usual), _Plan(launch, layout_test(usual), device))
 
     if out is None:
         out = _new_out(logits, k)
-    words, start = plan[0]
+    words, start = plan.launch
     words[_LOGITS] = logits.data_ptr()
     words[_OUT] = out.data_ptr()
     if lens is not None:
@@ -144,6 +155,11 @@ def indexer_topk(
         words[_POSITIONS] = out_positions.data_ptr()
     start()
     return out
+
+
+def _key(options: Hashable, tensors: tuple[Tensor, ...]) -> Hashable:
+    """A plan keeps its device alive, so the id cannot pass to another."""
+    return options, id(jit.device_of(tensors[0])), *map(layout, tensors)
 
 
 def _new_out(logits: Tensor, k: int) -> Tensor:
