@@ -29,7 +29,7 @@ def layout_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A function of as many tensors, true only if their `layout`s are these. It keeps none alive.
 
     It is the guard that torch.compile has in C++, and takes a quarter of the time. That is not public, so it may be missing:
-    the function is then never true.
+    the function is then never true. Nor is it for a tensor that is given twice, or under another inference or autocast mode.
     """
     sizes: Any = [list(tensor.shape) for tensor in tensors]
     strides: Any = [list(tensor.stride()) for tensor in tensors]

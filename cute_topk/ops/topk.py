@@ -95,7 +95,9 @@ def indexer_topk(
 
     # Layer after layer makes the same call. So the plan that these options last had is tried first, on a quicker test than its key.
     options: Any = None
-    usual: tuple[Tensor, ...] = (logits, logits if lens is None else lens, logits if out is None else out)
+    usual: tuple[Tensor, ...] = (logits,) if lens is None else (logits, lens)
+    if out is not None:
+        usual += (out,)
     if page_table is not None:
         usual += (page_table,)
     try:
@@ -158,8 +160,8 @@ def indexer_topk(
 
 
 def _key(options: Hashable, tensors: tuple[Tensor, ...]) -> Hashable:
-    """A plan keeps its device alive, so the id cannot pass to another."""
-    return options, id(jit.device_of(tensors[0])), *map(layout, tensors)
+    """A plan keeps its device alive, so the id cannot pass to another. Its `fits` holds only in the mode that it was made in."""
+    return options, id(jit.device_of(tensors[0])), torch.is_inference_mode_enabled(), *map(layout, tensors)
 
 
 def _new_out(logits: Tensor, k: int) -> Tensor:
