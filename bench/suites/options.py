@@ -23,7 +23,7 @@ from .suite import Suite, cell_table
 
 @dataclass(frozen=True)
 class TopkOptionsCell(TopkCell):
-    timings = 9  # one timing of 32 long rows varies by half a microsecond, which is as much as an option adds
+    timings = 41  # one timing of 32 long rows varies by 0.6 µs, which is as much as an option adds
 
     def signatures(self) -> list[Any]:
         return [TopK(dtype=getattr(torch, self.dtype), k=self.k, order=order) for order in (None, "index", "value")]

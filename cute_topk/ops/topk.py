@@ -132,7 +132,9 @@ def indexer_topk(
                 out=out, out_values=out_values, out_positions=out_positions,
             )  # fmt: skip
         launch = topk_launch.plan(signature, device, Problem(windows, signature.k, _ON_NAN[on_nan], outputs))
-        plan = remember(_plans, _key(options, usual), _Plan(launch, layout_test(usual), device))
+        plan = _Plan(launch, layout_test(usual), device)
+        remember(_plans, _key(options, usual), plan)
+        remember(_plans, options, plan)
 
     if out is None:
         out = _new_out(logits, k)
