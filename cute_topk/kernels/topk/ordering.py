@@ -27,7 +27,7 @@ _DIGIT_BITS = 5
 _ROOT_BITS = LARGEST_SAMPLED_K.bit_length() - 1  # prefixes this short are their own numbers
 _LEVEL_WORDS = LARGEST_SAMPLED_K + LARGEST_SAMPLED_K // 32
 _LEVEL_BYTES = 4 * _LEVEL_WORDS
-_GROUP = 2  # winners that a thread handles side by side
+_GROUP = 4  # winners that a thread handles side by side; one that has at most half as many takes a shorter way
 
 
 def prepare_order(block: Block, team: Team) -> None:
@@ -92,30 +92,37 @@ class _Trie(Fixed):
         level, other, shift, prefixes = self.block.at.list, self.block.at.list + _LEVEL_BYTES, self.first_shift, self.roots
         self.keys.fill(0)
         self.numbers.fill(0)
-        self._for_each(self._begin, gathered, level, shift)
+        self._for_each(self._begin, (gathered, level, shift))
         while shift > 0:
             sync_block()
             self._count_bits(level, prefixes)
             _clear(self.block, other, self.count)
             sync_block()
-            self._for_each(self._go_on, level, other, shift)
+            self._for_each(self._go_on, (level, other, shift))
             level, other, shift, prefixes = other, level, shift - _DIGIT_BITS, self.count
         sync_block()
         self._count_bits(level, prefixes)
         sync_block()
-        self._for_each(self._end, level)
+        self._for_each(self._end, (level,))
         sync_block()
 
-    def _for_each(self, step: Any, *arguments: Any) -> None:
-        self._from_group(0, step, arguments)
+    @cute.jit
+    def _for_each(self, step: Any, arguments: tuple[Any, ...]) -> None:
+        if self._warp_has(_GROUP // 2):
+            self._from_group(0, step, arguments)
+        elif self._warp_has(0):
+            step(_group(0, _GROUP // 2), *arguments)
 
     @cute.jit
     def _from_group(self, first: int, step: Any, arguments: tuple[Any, ...]) -> None:
         """The tests nest, so that one branch skips all the groups that a small k leaves empty."""
-        if (thread() & -32) + first * self.block.threads < self.count:
-            step(_group(first), *arguments)
-            if const_expr(first + _GROUP < self.items):
+        step(_group(first, _GROUP), *arguments)
+        if const_expr(first + _GROUP < self.items):  # noqa: SIM102  (one test is the compiler's, the other the GPU's)
+            if self._warp_has(first + _GROUP):
                 self._from_group(first + _GROUP, step, arguments)
+
+    def _warp_has(self, j: int) -> Any:
+        return (thread() & -32) + j * self.block.threads < self.count
 
     def _present(self, j: int) -> Any:
         return thread() + j * self.block.threads < self.count
@@ -181,8 +188,8 @@ class _Trie(Fixed):
         ]
 
 
-def _group(first: int) -> range:
-    return range(first, first + _GROUP)
+def _group(first: int, size: int) -> range:
+    return range(first, first + size)
 
 
 def _shifted(key: Any, shift: Int32) -> Any:
