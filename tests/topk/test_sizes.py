@@ -11,7 +11,7 @@ from cute_topk.ops import workspace
 from cute_topk.signatures import BlockMax, TopK
 
 from .oracle import integers, select
-from .scores import scores, short_name
+from .scores import SIGNATURES, scores, short_name
 from .test_sweep import ROWS, run_case
 
 SMALLER_DEVICES = [
@@ -22,6 +22,26 @@ SMALLER_DEVICES = [
     {"largest_cluster": 1},
     {"sm_count": 14},
 ]
+ROWS_FOR_EACH_KERNEL = (3, 12, 20)  # on 8 SMs
+
+
+@pytest.mark.parametrize(("dtype", "k", "order"), SIGNATURES, ids=short_name)
+def test_each_kernel_on_a_small_case(gpu, dtype, k, order):
+    """Rows that are sampled, copied whole and shorter than k, and then one that is dealt."""
+    with jit.pretend(sm_count=8, largest_cluster=2):
+        for rows in ROWS_FOR_EACH_KERNEL:
+            select(scores(rows, 40_000, gpu, dtype=dtype), integers(([39_999, 5000, 100] * 7)[:rows], gpu), k // 2, order=order)
+        select(scores(2, 400_000, gpu, dtype=dtype), integers([400_000, 100], gpu), k // 2, order=order)
+
+
+@pytest.mark.parametrize("rows", ROWS_FOR_EACH_KERNEL)
+@pytest.mark.parametrize("order", ["index", "value"])
+def test_an_order_with_any_number_of_winners_a_thread(gpu, rows, order):
+    """Each multiple of 256 and its neighbours, since the kernels' 256, 384 and 512 threads take winners in pairs and fours."""
+    logits = scores(rows, 140_000, gpu)
+    with jit.pretend(sm_count=8, largest_cluster=2):
+        for k in (whole + extra for whole in range(256, 4096, 256) for extra in (0, 1, 33)):
+            select(logits, None, k, order=order)
 
 
 def test_seventy_thousand_rows(device):

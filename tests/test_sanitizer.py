@@ -1,4 +1,4 @@
-"""Other tests, run again under compute-sanitizer's memcheck, which sees a stray read that changes no result."""
+"""Other tests, run again under compute-sanitizer, which sees a stray read or a race that changes no result."""
 
 import os
 import shutil
@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 import cute_topk
+from cute_topk.signatures import TopK
 
 from .attention.problems import MODELS, signature_of
 from .jit.tiny.config import Add
+from .topk.scores import SIGNATURES
 
 pytestmark = [pytest.mark.cuda_only, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")]
 
@@ -29,12 +31,12 @@ torch.cuda.synchronize()
 """
 
 
-def memcheck(*arguments):
+def sanitized(tool, *arguments):
     """Without PyTorch's caching allocator, so that each tensor has bounds of its own."""
-    tool = ["compute-sanitizer", "--kernel-name", "kns=cute_topk", "--report-api-errors", "no", "--print-limit", "3"]
+    command = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kns=cute_topk", "--report-api-errors", "no", "--print-limit", "3"]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     run = subprocess.run(
-        [*tool, sys.executable, *arguments], cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True, timeout=300
+        [*command, sys.executable, *arguments], cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True, timeout=300
     )
     if "Device not supported" in run.stdout:
         pytest.skip("compute-sanitizer does not support this GPU or sandbox")
@@ -43,11 +45,18 @@ def memcheck(*arguments):
 
 def test_a_stray_access_is_reported(gpu):
     cute_topk.warmup(Add())
-    assert "Invalid __global__" in memcheck("-c", STRAY_WRITE).stdout
+    assert "Invalid __global__" in sanitized("memcheck", "-c", STRAY_WRITE).stdout
 
 
 def test_attention_with_invalid_indices_and_pages_stays_in_bounds(gpu):
     cute_topk.warmup(*(signature_of(MODELS[model]) for model in CHECKED))
     test = "tests/attention/test_field.py::test_invalid_indices_pages_counts_and_requests_are_ignored"
-    run = memcheck("-m", "pytest", "-q", *(f"{test}[cuda-{model}]" for model in CHECKED))
+    run = sanitized("memcheck", "-m", "pytest", "-q", *(f"{test}[cuda-{model}]" for model in CHECKED))
     assert f"{len(CHECKED)} passed" in run.stdout and "ERROR SUMMARY: 0 errors" in run.stdout, run.stdout
+
+
+@pytest.mark.parametrize(("tool", "clean"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "(0 errors, 0 warnings)")])
+def test_each_topk_kernel_is_clean(gpu, tool, clean):
+    cute_topk.warmup(*(TopK(dtype=dtype, k=k, order=order) for dtype, k, order in SIGNATURES))
+    run = sanitized(tool, "-m", "pytest", "-q", "tests/topk/test_sizes.py::test_each_kernel_on_a_small_case")
+    assert f"{len(SIGNATURES)} passed" in run.stdout and clean in run.stdout, run.stdout
