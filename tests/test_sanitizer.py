@@ -58,5 +58,7 @@ def test_attention_with_invalid_indices_and_pages_stays_in_bounds(gpu):
 @pytest.mark.parametrize(("tool", "clean"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "(0 errors, 0 warnings)")])
 def test_each_topk_kernel_is_clean(gpu, tool, clean):
     cute_topk.warmup(*(TopK(dtype=dtype, k=k, order=order) for dtype, k, order in SIGNATURES))
-    run = sanitized(tool, "-m", "pytest", "-q", "tests/topk/test_sizes.py::test_each_kernel_on_a_small_case")
-    assert f"{len(SIGNATURES)} passed" in run.stdout and clean in run.stdout, run.stdout
+    plain = "tests/topk/test_sizes.py::test_each_kernel_on_a_small_case"
+    paged = "tests/topk/test_options.py::test_a_leader_maps_its_winners_through_a_short_table_with_holes"
+    run = sanitized(tool, "-m", "pytest", "-q", plain, paged)
+    assert f"{len(SIGNATURES) + 1} passed" in run.stdout and clean in run.stdout, run.stdout

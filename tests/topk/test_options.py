@@ -1,12 +1,14 @@
 """Each option's meaning on cases small enough to write down, and on device values that cannot be trusted."""
 
 import math
+from itertools import product
 
 import numpy
 import pytest
 import torch
 
 import cute_topk
+from cute_topk import jit
 
 from .oracle import Framed, integers, select, verify
 from .scores import misplaced, scores
@@ -57,6 +59,18 @@ def test_a_mapping_without_other_outputs(device, mapping, out):
     options = {"offsets": lens * 2} if mapping == "offsets" else {"page_table": table, "page_size": 64}
     unordered = cute_topk.indexer_topk(logits, lens, 512, **options, out=logits.new_empty(3, 512, dtype=out))
     assert torch.equal(unordered.sort().values, select(logits, lens, 512, **options, order="index", out=out).sort().values)
+
+
+def test_a_leader_maps_its_winners_through_a_short_table_with_holes(gpu):
+    """With fewer winners than threads, about as many, and more."""
+    logits = scores(2, 40_000, gpu).argsort().float()
+    table = scores(2, 600, gpu).argsort().int()
+    table[:, ::7] = -1
+    with jit.pretend(sm_count=4, largest_cluster=2):
+        for k, page_size in product((100, 1024, 4096), (64, 70)):
+            options = {"page_table": table, "page_size": page_size}
+            expected = cute_topk.reference.indexer_topk(logits, None, k, **options)
+            assert torch.equal(cute_topk.indexer_topk(logits, None, k, **options).sort().values, expected.sort().values)
 
 
 @pytest.mark.parametrize("width", [3000, 300_000])

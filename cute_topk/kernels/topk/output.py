@@ -11,6 +11,7 @@ from ..operands import Matrix
 from ..primitives.arithmetic import INT_MAX, INT_MIN, below, divide, pick, smaller, top_bit, widen
 from ..primitives.memory import load, load_if, load_wide_column, prefetch, store, store_narrow
 from ..primitives.threads import thread
+from ..primitives.tracing import Fixed
 from .arguments import OutputForm, Outputs
 from .assignment import Job
 from .block import Block
@@ -19,6 +20,7 @@ from .scores import minus_infinity
 
 _GROUP = 2  # winners whose table entries and scores a thread fetches at once
 _LINE_BYTES = 128
+_Mapping = Callable[[Int32, list[Int32]], list[Int32]]  # takes the number of a thread's first winner, and its winners' positions
 
 
 def _table_row(outputs: Outputs, row: Int32) -> tuple[Int64, Int32]:
@@ -44,14 +46,34 @@ def prefetch_table(job: Job) -> None:
     prefetch(job.table + widen(entry * 4), when=entry < job.pages)
 
 
+class EarlyEntries(Fixed):
+    """The table entries of a block's first winners, one in each thread.
+
+    The L1 cache has room for few misses, so hundreds of scattered entries take several round trips. A leader can hide those behind
+    the ranking of its finalists.
+    """
+
+    def __init__(self, block: Block, job: Job) -> None:
+        self.block, self.job = block, job
+        self.count, self.entry = cute.make_rmem_tensor(1, Int32), cute.make_rmem_tensor(1, Int32)
+        self.count[0], self.entry[0] = 0, -1
+
+    def fetch(self, placed: Int32) -> None:
+        block = self.block
+        if not block.config.order:  # which would move the winners
+            position = load_if(thread() < placed, block.winners + thread() * 4, -1)
+            self.count[0] = smaller(placed, block.threads)
+            self.entry[0] = _entry(self.job, position >> top_bit(block.problem.outputs.page_size))
+
+
 @cute.jit
-def write(block: Block, job: Job, share: Share, spoiled: Boolean) -> None:
+def write(block: Block, job: Job, share: Share, spoiled: Boolean, early: EarlyEntries) -> None:
     """A position of -1 is an empty slot. A `spoiled` row selects position 0 throughout."""
     outputs = block.problem.outputs
     if (block.output_form == OutputForm.PLAIN.value) & ~spoiled:
         _write_words(block, job, share, _unchanged)
     elif (block.output_form == OutputForm.PAGED.value) & ~spoiled & (job.pages > 0):
-        _write_words(block, job, share, partial(_through_table, job, top_bit(outputs.page_size)))
+        _write_words(block, job, share, partial(_through_table, job, early, top_bit(outputs.page_size)))
     else:
         table, width = _table_row(outputs, job.row)
         offset = load_wide_column(outputs.offsets, job.row)
@@ -60,7 +82,7 @@ def write(block: Block, job: Job, share: Share, spoiled: Boolean) -> None:
 
 
 @cute.jit
-def _write_words(block: Block, job: Job, share: Share, mapped: Callable[[Int32], Int32]) -> None:
+def _write_words(block: Block, job: Job, share: Share, mapped: _Mapping) -> None:
     """The usual outputs take a tenth of the instructions of `_write_group`."""
     target = _slot(block.problem.outputs.indices, job.row, share.first + thread(), 4)
     at_once = 4 if const_expr(block.config.order is not None) else 2  # an ordered row is written by one block
@@ -69,23 +91,31 @@ def _write_words(block: Block, job: Job, share: Share, mapped: Callable[[Int32],
         target += at_once * block.threads * 4
 
 
-def _write_some(block: Block, share: Share, mapped: Callable[[Int32], Int32], target: Int64, first: Int32, count: int) -> None:
+def _write_some(block: Block, share: Share, mapped: _Mapping, target: Int64, first: Int32, count: int) -> None:
     skips = range(block.threads, count * block.threads, block.threads)
     later = [load_if(first + skip < share.count, block.winners + (first + skip) * 4, -1) for skip in skips]
-    index, *indices = [mapped(position) for position in (load(block.winners + first * 4), *later)]
+    index, *indices = mapped(first, [load(block.winners + first * 4), *later])
     store(target, index)
     for skip, index in zip(skips, indices, strict=True):
         store(target + skip * 4, index, when=first + skip < share.count)
 
 
-def _unchanged(position: Int32) -> Int32:
-    return position
+def _unchanged(first: Int32, positions: list[Int32]) -> list[Int32]:
+    return positions
 
 
-def _through_table(job: Job, page_bits: Int32, position: Int32) -> Int32:
-    page = position >> page_bits
-    entry = load_if(below(page, job.pages), job.table + widen(page) * 4, -1)
-    return pick(below(entry, (INT_MAX >> page_bits) + 1), position + (entry - page << page_bits), -1)
+def _through_table(job: Job, early: EarlyEntries, page_bits: Int32, first: Int32, positions: list[Int32]) -> list[Int32]:
+    pages, held = [position >> page_bits for position in positions], below(first, early.count[0])
+    entries = [_entry(job, pick(held, -1, pages[0])), *(_entry(job, page) for page in pages[1:])]
+    entries[0] = pick(held, early.entry[0], entries[0])
+    return [
+        pick(below(entry, (INT_MAX >> page_bits) + 1), position + (entry - page << page_bits), -1)
+        for position, page, entry in zip(positions, pages, entries, strict=True)
+    ]
+
+
+def _entry(job: Job, page: Int32) -> Int32:
+    return load_if(below(page, job.pages), job.table + widen(page) * 4, -1)
 
 
 def _write_group(block: Block, job: Job, share: Share, first: Int32, spoiled: Boolean, table: Int64, width: Int32, offset: Int64) -> None:

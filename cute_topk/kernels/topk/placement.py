@@ -4,6 +4,7 @@ A block's winners come first. Members of the last range follow them if any will 
 team's leader, which ranks them and puts those that win after its own.
 """
 
+from collections.abc import Callable
 from functools import partial
 from operator import add
 from typing import Any, NamedTuple
@@ -94,22 +95,23 @@ def _place_member(block: Block, team: Team, split: Split, unranked: Boolean, ind
 
 
 @cute.jit
-def settle(block: Block, team: Team, split: Split, unranked: Boolean) -> Share:
-    """Rank the finalists, if there are any. It must follow a barrier."""
+def settle(block: Block, team: Team, split: Split, unranked: Boolean, meanwhile: Callable[[], None]) -> Share:
+    """Rank the finalists, if there are any. It must follow a barrier. A leader calls `meanwhile` before it waits for them."""
     first, kept = split.earlier_winners, Int32(0)
     if unranked:
         first += smaller(split.earlier_members, split.wanted)
         kept = clamp(split.wanted - split.earlier_members, 0, split.own_members)
     elif Boolean(team.rank == team.leader):
         kept = split.wanted
-        _rank_finalists(block, team, split)
+        _rank_finalists(block, team, split, meanwhile)
     block.mark("ranked")
     return Share(first, split.own_winners + kept)
 
 
 @cute.jit
-def _rank_finalists(block: Block, team: Team, split: Split) -> None:
+def _rank_finalists(block: Block, team: Team, split: Split, meanwhile: Callable[[], None]) -> None:
     if team.together:
+        meanwhile()
         team.await_gifts(FINALISTS_BARRIER, split.members * 8)
     judge = thread() & _JUDGES - 1
     for first in cutlass.range((thread() & -32) // _JUDGES, split.members, block.threads // _JUDGES, unroll=1):

@@ -10,6 +10,7 @@ One histogram of the candidates (`threshold`) nearly always lets the winners be 
 They are then put in order, if the caller asked for one (`ordering`), and written (`output`).
 """
 
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -28,7 +29,7 @@ from .histogram import Scale, spread
 from .merge import header_of, merge, merge_rest
 from .narrowing import Range, narrow
 from .ordering import prepare_order, put_in_order
-from .output import prefetch_table, with_table, write
+from .output import EarlyEntries, prefetch_table, with_table, write
 from .placement import enter_sorted_finalists, place_by_bin, place_by_range, settle
 from .sample import Jitter, draw, estimate, glimpse, survivors_scale
 from .scores import INFINITY_KEY, lowest_standing
@@ -103,10 +104,11 @@ def _finish(block: Block, team: Team, job: Job, candidates: Any, split: Split, u
     block.mark("placed")
     if block.config.order:
         prepare_order(block, team)
-    share = settle(block, team, split, unranked)
+    early = EarlyEntries(block, job)
+    share = settle(block, team, split, unranked, partial(early.fetch, split.own_winners))
     if block.config.order:
         share = put_in_order(block, team, job, share)
-    write(block, job, share, spoiled)
+    write(block, job, share, spoiled, early)
     block.mark("written")
 
 
