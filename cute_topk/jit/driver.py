@@ -1,6 +1,7 @@
 """What is asked of the CUDA driver directly. All of it is allowed while a graph is being captured."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,8 +77,18 @@ def allocate_zeroed(index: int, size: int) -> int:
     return int(address)
 
 
-def load_kernel(index: int, code: bytes, shared_bytes: int, clustered: bool) -> Any:
-    """The one kernel in some machine code, ready to be launched on this GPU. It is never unloaded."""
+def _parameters(kernel: Any) -> Iterator[tuple[int, int]]:
+    for number in itertools.count():
+        status, offset, size = driver.cuKernelGetParamInfo(kernel, number)
+        if status == driver.CUresult.CUDA_ERROR_INVALID_VALUE:  # the driver has no other way to say how many there are
+            return
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise failure("cuKernelGetParamInfo", status)
+        yield offset, size
+
+
+def load_kernel(index: int, code: bytes, shared_bytes: int, clustered: bool) -> tuple[Any, list[tuple[int, int]]]:
+    """Load the one kernel in some machine code, for good. Returns its handle on this GPU, and each parameter's offset and size."""
     attribute = driver.CUfunction_attribute
     settings = {
         attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: shared_bytes,
@@ -90,7 +101,7 @@ def load_kernel(index: int, code: bytes, shared_bytes: int, clustered: bool) -> 
         [kernel] = call(driver.cuLibraryEnumerateKernels, 1, library)
         for name, value in settings.items():
             call(driver.cuKernelSetAttribute, name, value, kernel, device)
-        return call(driver.cuKernelGetFunction, kernel)
+        return call(driver.cuKernelGetFunction, kernel), list(_parameters(kernel))
 
 
 def launch_shape(grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int = 0, early: bool = False) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver as cuda
 
-from ..kernels.contract import KernelConfig, scalar_types
+from ..kernels.contract import PARAMETER_BYTES, KernelConfig, scalar_types
 from . import driver
 
 _CODES = {"Int32": "i", "Int64": "q", "Float32": "f"}  # `struct` then aligns them as a kernel's parameters are
@@ -34,12 +34,23 @@ def words_of(record: type, places: Sequence[int]) -> list[int]:
     return [struct.calcsize(codes[: place + 1]) // _WORD_BYTES - 1 for place in places]
 
 
+def check_parameters(config: KernelConfig, parameters: Sequence[tuple[int, int]]) -> None:
+    """Refuse machine code whose parameters are not the configuration's. It would read other arguments than it was given."""
+    found, expected = [size for _, size in parameters], [PARAMETER_BYTES[kind] for kind in scalar_types(config.arguments)]
+    if found != expected:
+        raise RuntimeError(
+            f"the installed nvidia-cutlass-dsl gave {config.program} {len(found)} parameters of {sum(found)} bytes, where it is passed "
+            f"{len(expected)} of {sum(expected)}; install a version that this release of cute_topk names in its README"
+        )
+
+
 class Kernel:
     """One kernel, loaded on one GPU for as long as the process lasts."""
 
     def __init__(self, config: KernelConfig, code: bytes, index: int) -> None:
         self._config, self._index = config, index
-        self._handle = driver.load_kernel(index, code, config.shared_bytes, config.clustered)
+        self._handle, parameters = driver.load_kernel(index, code, config.shared_bytes, config.clustered)
+        check_parameters(config, parameters)
 
     def plan(self, grid: tuple[int, int], cluster: int, scalars: Sequence[Any]) -> Launch:
         config, index, handle = self._config, self._index, self._handle

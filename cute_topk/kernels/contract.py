@@ -19,6 +19,7 @@ else:
     Address = I64
 
 KIB = 1 << 10
+PARAMETER_BYTES = {"Int32": 4, "Int64": 8, "Float32": 4}
 
 
 class Column(NamedTuple):

@@ -10,6 +10,7 @@ from cutlass import Int32, cute
 from cutlass._mlir import ir
 
 from .contract import KernelConfig, fields, is_record, scalar_types
+from .primitives.asm import statement
 
 _FAT_BINARY = bytes.fromhex("50ed55ba")  # how the driver's container for machine code begins
 
@@ -34,6 +35,7 @@ def compile_kernel(config: KernelConfig, arch: str, options: str = "") -> bytes:
     kinds = {f"scalar{i}": getattr(cutlass, kind) for i, kind in enumerate(scalar_types(config.arguments))}
 
     def on_device(*scalars: Any) -> None:
+        statement("", *scalars)  # DSL 4.9 drops a parameter that nothing uses, and the host packs them all
         body(config, _assemble(config.arguments, iter(scalars)))
 
     kernel = cute.kernel(preprocess=False)(_with_parameters(on_device, f"cute_topk_{name}", kinds))

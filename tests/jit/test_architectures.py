@@ -6,6 +6,7 @@ import cute_topk
 from cute_topk import signatures
 from cute_topk.jit import cache
 from cute_topk.jit.key import kernel_key
+from cute_topk.jit.launching import check_parameters
 from cute_topk.kernels.contract import LIMITS
 
 from .representatives import REPRESENTATIVES, served_by
@@ -33,9 +34,11 @@ def test_kernels_ask_only_for_what_the_gpu_has(arch):
 @pytest.mark.compiles
 @pytest.mark.parametrize("arch", COMPILED_FOR)
 def test_kernels_compile(arch):
+    machine_code = pytest.importorskip("tests.jit.machine_code", reason="needs the package pyelftools")
     served = served_by(LIMITS[arch])
     configs = {config for signature in served for config in signature._variants(LIMITS[arch])}
     report = cute_topk.warmup(*served, arch=arch)
     assert report.compiled + report.loaded == len(configs)
     for config in configs:
         assert f"-arch {arch} ".encode() in cache.Cache().read(kernel_key(config, arch))  # ptxas notes its options there
+        check_parameters(config, machine_code.read(config, arch).parameters)

@@ -5,9 +5,11 @@ import torch
 
 import cute_topk
 from cute_topk import jit
-from cute_topk.jit import devices
+from cute_topk.jit import devices, driver
 from cute_topk.jit.architectures import target_named
 from cute_topk.kernels.contract import LIMITS, Device
+
+from .tiny.config import Add
 
 H100 = Device(0, "H100", "sm_90a", LIMITS["sm_90a"], 132, ((16, 7), (8, 15), (4, 30), (3, 39), (2, 66), (1, 132)))
 
@@ -79,3 +81,12 @@ def test_a_gpu_cannot_pretend_to_be_larger(install_gpu):
     install_gpu((8, 9))
     with jit.pretend(family="sm_90a"), pytest.raises(ValueError, match="family must have nothing that Some GPU lacks"):
         devices.device_at(0)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("parameters", [[(0, 8)], [(0, 8), (8, 8)], [(0, 8), (8, 4), (12, 4)]], ids=["fewer", "wider", "more"])
+def test_a_kernel_with_other_parameters_than_are_packed_is_refused(install_gpu, monkeypatch, parameters):
+    install_gpu((8, 9))
+    monkeypatch.setattr(driver, "load_kernel", lambda *_: (None, parameters))
+    with pytest.raises(RuntimeError, match=f"{len(parameters)} parameters .* where it is passed 2 of 12"):
+        jit.kernels(Add(), devices.device_at(0))
