@@ -22,6 +22,7 @@ from .prepared import KernelCall, heads_of, integers, nothing, prepare
 # A call travels as two flat lists, which both the plans and an operator can take: its own entries, then each source's.
 CALL_TENSORS, CALL_OPTIONS = 4, 3
 SOURCE_TENSORS, SOURCE_OPTIONS = 10, 4
+LARGEST_SOFTCAP = 2.0**64  # keeps a score over the cap within float32, and changes no score below 2^52
 
 _NO_COLUMN, _NO_ROWS, _NO_SCALES = Column(0, 0), Rows(0, 0, 0, 0), Scales(0, 0, 0)
 _NO_TABLE = Table(0, 0, 0, 0, 0, _NO_COLUMN)
@@ -172,7 +173,7 @@ def _plan(device: Device | None, tensors: Sequence[Any], options: Sequence[Any])
     shape, tokens = signature._shape(), len(q)
     records = [_checked_source(source, tokens, q.device) for source in sources]
     scale = shape.dim**-0.5 if scale is None else checks.real("scale", scale)
-    softcap = checks.real("softcap", softcap, 0.0)
+    softcap = checks.real("softcap", softcap, 0.0) and min(max(float(softcap), 1 / LARGEST_SOFTCAP), LARGEST_SOFTCAP)
     checks.flag("batch_invariant", batch_invariant)
     if sink is not None:
         checks.tensor("sink", sink, checks.SCORES, (shape.heads,), q.device)

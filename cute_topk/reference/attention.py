@@ -1,15 +1,20 @@
-"""Sparse attention in PyTorch, in float32, a bounded piece at a time."""
+"""Sparse attention in PyTorch, a bounded piece at a time.
+
+It computes in float64, which no setting of PyTorch's matrix products can make less precise.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..sources import Selected, Window, value_width
 from .cache import read_rows
+from .modes import inference
 
 PIECE_POSITIONS = 2048  # a token's positions are taken this many at a time
-PIECE_ELEMENTS = 1 << 23  # and as many tokens as keep the gathered rows and their scores near 32 MiB
+PIECE_ELEMENTS = 1 << 22  # and as many tokens as keep the gathered rows and their scores near 32 MiB
 
 
 def _capacity(source: Selected | Window) -> int:
@@ -59,26 +64,42 @@ def _locate(source: Selected | Window, positions: Tensor, tokens: Tensor, all_to
     return page.where(valid, 0), positions % page_size, valid
 
 
-def _attend(q: Tensor, key: Tensor, value: Tensor, valid: Tensor, scale: float, softcap: float) -> tuple[Tensor, Tensor]:
-    """The output and lse of one piece. K and V are `[tokens, positions, kv_heads, channels]`."""
-    scores = torch.einsum("tghd,tpgd->tghp", q.unflatten(1, (key.shape[2], -1)), key) * scale
+class _Softmax(NamedTuple):
+    """A softmax over some rows. The maximum is kept apart from the sum, which a large one would swallow in an lse."""
+
+    row_max: Tensor  # `[tokens, heads, 1]`; -inf without any row
+    row_sum: Tensor  # of `exp(score - row_max)`
+    weighted: Tensor  # `[tokens, heads, value_dim]`: the values, summed with those weights
+
+    def finish(self, sink: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The output and the lse."""
+        denominator = self.row_sum if sink is None else self.row_sum + (sink[:, None] - self.row_max).exp()
+        return (self.weighted / denominator).where(self.row_sum != 0, 0.0), (self.row_max + self.row_sum.log())[..., 0]
+
+
+def _weights(logits: Tensor, dimension: int) -> tuple[Tensor, Tensor]:
+    """The maximum along a dimension, and the weights relative to it."""
+    row_max = logits.amax(dimension, keepdim=True) if logits.numel() else logits.logsumexp(dimension, keepdim=True)  # amax needs one
+    return row_max, (logits - row_max).exp().where(logits != -torch.inf, 0.0)
+
+
+def _attend(q: Tensor, key: Tensor, value: Tensor, valid: Tensor, scale: float, softcap: float) -> _Softmax:
+    """The softmax of one piece. K and V are `[tokens, positions, kv_heads, channels]`."""
+    scores = torch.einsum("tghd,tpgd->tghp", q.unflatten(1, (key.shape[2], -1)), key.double()) * scale
     if softcap > 0:
         scores = softcap * torch.tanh(scores / softcap)
-    scores = scores.where(valid[:, None, None], -torch.inf)
-    weights = scores.softmax(-1).where(valid[:, None, None], 0.0)
-    out = torch.einsum("tghp,tpgd->tghd", weights, value.where(valid[..., None, None], 0.0))
-    return out.flatten(1, 2), scores.logsumexp(-1).flatten(1)
+    row_max, weights = _weights(scores.where(valid[:, None, None], -torch.inf), -1)
+    weighted = torch.einsum("tghp,tpgd->tghd", weights, value.where(valid[..., None, None], 0.0).double())
+    return _Softmax(row_max.flatten(1, 2), weights.sum(-1, keepdim=True).flatten(1, 2), weighted.flatten(1, 2))
 
 
-def _merge(outs: Tensor, lses: Tensor, sink: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    empty = lses.isinf()
-    lses = lses.masked_fill(empty, -torch.inf)
-    lse = lses.logsumexp(0)
-    weights = lses.softmax(0) if sink is None else lses.softmax(0) * torch.sigmoid(lse - sink.float())
-    return (outs.float() * weights[..., None]).masked_fill(empty[..., None], 0.0).sum(0), lse
+def _merge(parts: _Softmax) -> _Softmax:
+    """Join parts that are stacked on a first dimension. An empty one counts for nothing, whatever it holds."""
+    row_max, weights = _weights(parts.row_max, 0)
+    return _Softmax(row_max[0], (parts.row_sum * weights).sum(0), (parts.weighted * weights).where(parts.row_max != -torch.inf, 0.0).sum(0))
 
 
-@torch.no_grad()
+@inference
 def merge_attention(
     outs: Tensor, lses: Tensor, *, sink: Tensor | None = None, out: Tensor | None = None, out_lse: Tensor | None = None
 ) -> Tensor:
@@ -87,13 +108,14 @@ def merge_attention(
     step = max(1, PIECE_ELEMENTS // max(1, outs[:, :1].numel()))
     for first in range(0, len(out), step):
         tokens = slice(first, first + step)
-        out[tokens], lse = _merge(outs[:, tokens], lses[:, tokens], sink)
+        logs = lses[:, tokens, :, None].double()
+        out[tokens], lse = _merge(_Softmax(logs.where(~logs.isinf(), -torch.inf), torch.ones_like(logs), outs[:, tokens])).finish(sink)
         if out_lse is not None:
-            out_lse[tokens] = lse
+            out_lse[tokens] = lse.float()
     return out
 
 
-@torch.no_grad()
+@inference
 def sparse_attention(
     q: Tensor,
     *sources: Selected | Window,
@@ -116,14 +138,16 @@ def sparse_attention(
     # Matrix products round differently at different batch sizes, so an invariant call takes its tokens one by one.
     step = 1 if batch_invariant else max(1, PIECE_ELEMENTS // (piece * per_position + heads * dim))
     for tokens in every_token.split(step):
-        queries = q[tokens].float()
-        total, lse = queries.new_zeros(len(tokens), *out.shape[1:]), queries.new_full((len(tokens), heads), -torch.inf)
+        queries = q[tokens].double()
+        zeros = queries.new_zeros(len(tokens), *out.shape[1:])
+        softmax = _Softmax(zeros[..., :1] - torch.inf, zeros[..., :1], zeros)
         for source in sources:
             for positions in _positions(source, tokens):
                 page, offset, valid = _locate(source, positions, tokens, count)
-                part, part_lse = _attend(queries, *read_rows(source.cache, page, offset), valid, scale, softcap)
-                total, lse = _merge(torch.stack([total, part]), torch.stack([lse, part_lse]))
-        out[tokens] = _merge(total[None], lse[None], sink)[0].to(out.dtype)
+                part = _attend(queries, *read_rows(source.cache, page, offset), valid, scale, softcap)
+                softmax = _merge(_Softmax(*map(torch.stack, zip(softmax, part, strict=True))))
+        result, lse = softmax.finish(sink)
+        out[tokens] = result.to(out.dtype)
         if out_lse is not None:
-            out_lse[tokens] = lse
+            out_lse[tokens] = lse.float()
     return out

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from .modes import inference
 from .windows import TILE, reach, row_groups, windows
 
 
-@torch.no_grad()
+@inference
 def block_max(
     logits: Tensor,
     lens: Tensor | None,

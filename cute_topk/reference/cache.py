@@ -5,10 +5,12 @@ from torch import Tensor
 
 from ..kernels.formats import PACKED, SMALLEST_AMAX
 from ..sources import KVCache
+from .modes import inference
 
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
 EXPONENT_BIAS = 127
+PIECE_ELEMENTS = 1 << 19  # quantised at once; their temporaries take about 8 MiB
 
 
 def _packed_fields(cache: KVCache) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,9 +81,16 @@ def _pack(key: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor]:
     return data.view(torch.uint8), scales.view(torch.uint8), rope.view(torch.uint8)
 
 
-@torch.no_grad()
+@inference
 def append_kv(cache: KVCache, key: Tensor, value: Tensor | None, slots: Tensor) -> None:
     """`cute_topk.append_kv`, without its checks."""
+    step = max(1, PIECE_ELEMENTS // max(1, key[:1].numel() + (0 if value is None else value[:1].numel())))
+    for first in range(0, len(key), step):
+        tokens = slice(first, first + step)
+        _append_piece(cache, key[tokens], None if value is None else value[tokens], slots[tokens])
+
+
+def _append_piece(cache: KVCache, key: Tensor, value: Tensor | None, slots: Tensor) -> None:
     pages, page_size = cache.key.shape[:2]
     written = (slots >= 0) & (slots < pages * page_size)
     if not written.any():

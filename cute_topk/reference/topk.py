@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .modes import inference
 from .windows import TILE, reach, row_groups, windows
 
 _INT32, _INT64 = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
@@ -10,7 +11,7 @@ _NAN_KEY = _INT32.max
 _ABSENT = _INT64.min  # the rank of a column outside its row's window
 
 
-@torch.no_grad()
+@inference
 def indexer_topk(
     logits: Tensor,
     lens: Tensor | None,

@@ -82,11 +82,13 @@ def _bytes(tensor):
     return tensor.contiguous().view(torch.uint8)
 
 
-def _plain_rows(kind, dtype, shape, poisoned, device):
+def _plain_rows(kind, dtype, shape, poisoned, device, last_channel=None):
     stored = kind.stored or dtype
     spread = {INT8: 40, FP8: 8}.get(stored, 1) if kind.scales else 1
     rows = (torch.randn(shape, device=device) * spread).clamp(-127, 127)
     scale = None
+    if last_channel is not None:
+        rows[..., -1] = last_channel
     if kind.scales:
         scale = (0.5 + torch.rand(shape[1:] if kind.scales == "channel" else (1,), device=device)) / spread
     true = rows.to(stored).double() * (1 if scale is None else scale.double())
@@ -95,11 +97,13 @@ def _plain_rows(kind, dtype, shape, poisoned, device):
     return rows.to(stored), scale, true
 
 
-def _packed_rows(kind, pages, page_size, poisoned, scales, device):
+def _packed_rows(kind, pages, page_size, poisoned, scales, device, last_channel):
     slots, v32 = pages * page_size, kind.format == "deepseek_v32"
     width, groups = (512, 4) if v32 else (448, 7)
     data = (torch.randn(slots, width, device=device) * 64).clamp(-448, 448).to(FP8)
     rope = torch.randn(slots, 64, device=device).to(BF16)
+    if last_channel is not None:
+        rope[:, -1] = last_channel
     exponents = torch.randint(-7, -4, (slots, groups), device=device)
     scales = exponents.float().exp2() if scales is None else scales
     true = torch.cat([data.double() * scales.double().repeat_interleave(width // groups, 1), rope.double()], 1)[:, None]
@@ -114,13 +118,13 @@ def _packed_rows(kind, pages, page_size, poisoned, scales, device):
     return pool[:, : page_size * 584].view(pages, page_size, 1, 584), true
 
 
-def fill(kind, dtype, device, pages=8, page_size=64, *, poisoned=None, v32_scales=None):
+def fill(kind, dtype, device, pages=8, page_size=64, *, poisoned=None, v32_scales=None, last_channel=None):
     """`poisoned` is (a mask over the slots, NaN or 0): what those slots hold in place of their true contents."""
     if kind.format != "plain":
-        key, true = _packed_rows(kind, pages, page_size, poisoned, v32_scales, device)
+        key, true = _packed_rows(kind, pages, page_size, poisoned, v32_scales, device, last_channel)
         return Filled(KVCache(key, format=kind.format), true, true[..., :512])
     slots, paged = pages * page_size, (pages, page_size, kind.kv_heads, -1)
-    key, key_scale, keys = _plain_rows(kind, dtype, (slots, kind.kv_heads, kind.dim), poisoned, device)
+    key, key_scale, keys = _plain_rows(kind, dtype, (slots, kind.kv_heads, kind.dim), poisoned, device, last_channel)
     if not kind.separate:
         return Filled(KVCache(key.view(paged), value_dim=kind.value_dim, key_scale=key_scale), keys, keys[..., : kind.value_dim])
     value, value_scale, values = _plain_rows(kind, dtype, (slots, kind.kv_heads, kind.value_dim), poisoned, device)

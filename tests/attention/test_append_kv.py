@@ -8,6 +8,7 @@ import torch
 
 from cute_topk import Window, append_kv, jit, reference, sparse_attention
 
+from ..jit.processes import run_python
 from .problems import BF16, F16, FP8, INT8, INT32, INT_MAX, INT_MIN, MLA, V4, V32, Kind, assert_near, dense_attention, fill, grouped
 
 CASES = {
@@ -172,3 +173,18 @@ def test_sm_80_takes_int8_and_refuses_fp8(gpu):
         check(*prepared("int8_channel", gpu))
         with pytest.raises(ValueError, match="sm_89"):
             append_kv(*prepared("v32", gpu))
+
+
+@pytest.mark.large
+def test_a_long_append_on_the_cpu_takes_less_memory_than_its_input():
+    script = """
+        import resource, torch
+        key, slots = torch.ones(81_920, 1, 576, dtype=torch.bfloat16), torch.arange(81_920)
+        cache = cute_topk.KVCache(torch.ones(1280, 64, 1, 656, dtype=torch.uint8), format="deepseek_v32")
+        cute_topk.append_kv(cache, key[:1], None, slots[:1])
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        cute_topk.append_kv(cache, key, None, slots)
+        assert torch.equal(cache.key[-1], cache.key[0]) and (cache.key[0] != 1).any()
+        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / key.nbytes)
+    """
+    assert float(run_python(script).stdout) < 1

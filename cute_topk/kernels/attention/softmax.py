@@ -15,7 +15,8 @@ from ..primitives.threads import across_lanes
 from .arguments import Arguments
 from .positions import head_address
 
-LOWEST = -1e30  # the first `top`: finite, so that a token with nothing to attend to makes no NaN
+LOWEST = -3.4028234663852886e38  # the first `top`: finite, so that a token with nothing to attend to makes no NaN
+LARGE_LOGIT = 2.0**12  # beyond this, how a logit was rounded shows in its weight, so equal scores must all be rounded alike
 
 
 class Logits(NamedTuple):

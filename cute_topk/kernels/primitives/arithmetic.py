@@ -102,8 +102,15 @@ def log2(value: Float32) -> Float32:
 
 
 def tanh(value: Float32) -> Float32:
-    """Within about 2e-7. The hardware's own tanh errs by 5e-4, which a softcap of 50 would turn into 2.5% of a weight."""
-    return 1.0 - 2.0 * reciprocal(exp2(value * (2 * LOG2_E)) + 1.0)
+    """Within about 1e-6 of the result, near zero too. A softcap multiplies the error, and the hardware's own tanh errs by 5e-4."""
+    square = value * value
+    series = value * fma(square, fma(square, fma(square, -17 / 315, 2 / 15), -1 / 3), 1.0)
+    return pick(square < 1 / 16, series, 1.0 - 2.0 * reciprocal(exp2(value * (2 * LOG2_E)) + 1.0))
+
+
+def fma(a: Any, b: Any, c: Any) -> Float32:
+    """a * b + c, rounded once."""
+    return compute("fma.rn.f32 $0, $1, $2, $3;", a, b, c, kind=Float32)
 
 
 def join_words(low: Any, high: Any) -> Int64:

@@ -53,6 +53,11 @@ def arrive_in_block(barrier: Int32, when: Any = None) -> None:
     statement("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$0];", barrier, when=when)
 
 
+def release_shared_memory() -> None:
+    """Make a relaxed arrival that follows release this block's shared memory, at far less cost than releasing global memory too."""
+    statement("fence.release.sync_restrict::shared::cta.cluster;")
+
+
 def await_barrier(barrier: Int32, parity: Any = 0, scope: str = "cta") -> None:
     """Wait for the end of the phase with this parity. The scope is `cluster` if other blocks sent the data."""
     test = f"mbarrier.try_wait.parity.acquire.{scope}.shared::cta.b64 done, [$0], $1;"

@@ -14,7 +14,6 @@ from .layout import GRID_Y_BITS, SLOTS, TILE, DecodeConfig
 
 BARRIERS_READY, QUERY_READY, GATHERERS, SCORERS, STAGERS, SHARES_READY = range(1, 7)  # named barriers
 NO_MORE_TILES = -1  # in place of a stage's masks
-LOWEST = -1e38  # a finite start for the running maximum, so that a token with no rows makes no NaN
 
 
 class Task(NamedTuple):

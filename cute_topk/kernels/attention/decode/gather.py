@@ -13,7 +13,18 @@ from ...primitives.arithmetic import below, count_bits, widen
 from ...primitives.cluster import arrive_in_cluster, await_barrier, cluster_rank, copy_bulk, expect_bytes, expect_copies
 from ...primitives.memory import copy_or_zero, prefetch, store
 from ...primitives.mma import publish_to_async_units
-from ...primitives.threads import any_at_named, await_previous_kernel, ballot, elected, from_lane, lane, sync_named, sync_warp, thread
+from ...primitives.threads import (
+    admit_next_kernel,
+    any_at_named,
+    await_previous_kernel,
+    ballot,
+    elected,
+    from_lane,
+    lane,
+    sync_named,
+    sync_warp,
+    thread,
+)
 from ..arguments import Arguments, Source
 from ..positions import Entries, Place, find_bounds, find_list, find_table_row, is_present, load_index, load_place
 from .block import (
@@ -51,6 +62,7 @@ def prefetch_indices(config: DecodeConfig, arguments: Arguments) -> None:
 def prefetch_tables(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
     """By an idle warpgroup, so that the page table travels beside the indices and not after them."""
     await_previous_kernel()
+    admit_next_kernel()
     line = thread() & WARPGROUP - 1
     for source in _sources(config, arguments):
         table, pages = find_table_row(source, token)
@@ -65,6 +77,7 @@ def gather(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
     indices = [
         [load_index(entries, _own_entry(config, start, step)) for step in (0, 1)] for entries, start in zip(lists, starts, strict=False)
     ]
+    admit_next_kernel()
     arrive_in_cluster()
     sync_named(BARRIERS_READY, config.threads)
     tile = Int32(0)

@@ -15,7 +15,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from ...primitives.cluster import arrive_in_cluster, make_barrier, publish_barriers
-from ...primitives.threads import admit_next_kernel, arrive_named, set_registers, thread
+from ...primitives.threads import arrive_named, set_registers, thread
 from ..arguments import Arguments
 from .block import BARRIERS_READY, blocks_in_cluster, find_task, find_token, shared
 from .gather import gather, prefetch_indices, prefetch_tables
@@ -37,7 +37,6 @@ def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
     role = cute.arch.make_warp_uniform(thread() >> 7)
     registers = config.schedule.registers[config.sources - 1]
     prefetch_indices(config, arguments)
-    admit_next_kernel()
     if role == 0:
         set_registers(registers[0], REGISTERS_AT_LAUNCH)
         gather(config, arguments, find_token(arguments))

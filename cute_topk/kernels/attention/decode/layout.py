@@ -28,11 +28,13 @@ class Offsets(NamedTuple):
     key_scales: int  # [channel]
     units: int  # [head]: what turns a dot product into a base-2 logit
     tops: int  # [head]: the logit whose weight is 1
+    shifts: int  # [head]: in exact mode, what is added to the top for that
     sinks: int  # [head]
     by_warp: int  # [head][scoring warp], for reductions
     factors: int  # [slot][head]: what the sums so far must be multiplied by
     masks: int  # [stage][warp]: which of 16 rows are present
     rescale: int  # [slot]: whether there are such factors
+    exact: int  # whether the scorers have gone over to exact mode
     landed: int  # the barriers: [stage] gatherers to everyone
     weighed: int  # [slot] scorers to value warps
     merged: int  # [2] from the cluster: statistics, and partial results
@@ -162,11 +164,13 @@ class DecodeConfig(AttentionConfig):
             "key_scales": self.dim * 4 * row.has_channel_scales,
             "units": per_head,
             "tops": per_head,
+            "shifts": per_head,
             "sinks": per_head,
             "by_warp": 4 * per_head,
             "factors": SLOTS * per_head,
             "masks": self.stages * 16,
             "rescale": SLOTS * 4,
+            "exact": 8,
             "landed": self.stages * 8,
             "weighed": SLOTS * 8,
             "merged": 2 * 8,

@@ -14,9 +14,19 @@ from ...primitives.asm import as_bits, as_float
 from ...primitives.cluster import await_barrier, copy_bulk, expect_bytes
 from ...primitives.memory import load_if, load_words, store
 from ...primitives.mma import larger_magnitudes, multiply_pairs, pack, publish_to_async_units, unpack
-from ...primitives.threads import across_lanes, across_warp, arrive_named, await_previous_kernel, lane, sync_named, thread
+from ...primitives.threads import (
+    across_lanes,
+    across_warp,
+    admit_next_kernel,
+    arrive_named,
+    await_previous_kernel,
+    lane,
+    sync_named,
+    thread,
+)
 from ..arguments import Arguments, Scales
-from .block import BARRIERS_READY, LOWEST, QUERY_READY, STAGERS, Task, own_head_address, shared
+from ..softmax import LOWEST
+from .block import BARRIERS_READY, QUERY_READY, STAGERS, Task, own_head_address, shared
 from .formats.row import Span
 from .layout import WARPGROUP, DecodeConfig
 
@@ -45,6 +55,7 @@ def stage_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     heads = [(own >> 5) * config.octets + skip + (lane() >> lanes.bit_length() - 1) for skip in range(0, config.octets, 32 // lanes)]
     await_barrier(shared(offsets.query_landed))
     loaded = [_load_head(config, smaller(head, task.heads - 1), lanes) for head in heads]
+    store(shared(offsets.exact), 0, when=own == 0)
     sync_named(STAGERS, 2 * WARPGROUP)  # the new order takes the place of the old
     for head, chunks in zip(heads, loaded, strict=True):
         factor, inverse = _fit_to_f16(config, chunks, lanes) if config.row.keys[0].narrow else (None, 1.0)
@@ -52,6 +63,7 @@ def stage_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
             _store_chunk(config, head, chunk, factor)
         store(shared(offsets.units + head * 4), scale * inverse, when=lane() & lanes - 1 == 0)
     store(shared(offsets.tops + own * 4), LOWEST, when=own < config.heads)
+    store(shared(offsets.shifts + own * 4), 0.0, when=own < config.heads)
     store(shared(offsets.sinks + own * 4), sink * LOG2_E, when=own < config.heads)
     if not config.holds_query:
         publish_to_async_units()
@@ -71,6 +83,7 @@ def _fetch_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None
     expect_bytes(landed, task.heads * size, when=thread() == 2 * WARPGROUP)
     await_previous_kernel()
     copy_bulk(shared(config.offsets.query + head * size), address, size, landed, when=wanted)
+    admit_next_kernel()
 
 
 def _load_head(config: DecodeConfig, head: Int32, lanes: int) -> list[Chunk]:

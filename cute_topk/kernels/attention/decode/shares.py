@@ -7,11 +7,21 @@ from operator import add, mul
 from cutlass import Boolean, Float32, Int32, cute
 
 from ...primitives.arithmetic import divide, exp2, fmax, log2, pick, reciprocal, smaller
-from ...primitives.cluster import arrive_in_block, await_barrier, await_cluster, cluster_rank, expect_bytes, in_block, send
+from ...primitives.cluster import (
+    arrive_in_block,
+    await_barrier,
+    await_cluster,
+    cluster_rank,
+    expect_bytes,
+    in_block,
+    release_shared_memory,
+    send,
+)
 from ...primitives.memory import load, load_words, store
 from ...primitives.threads import across_lanes, arrive_named, lane, sync_named, thread
 from ..arguments import Arguments
-from .block import LOWEST, SCORERS, SHARES_READY, blocks_in_cluster, find_task, find_token, own_head_address, shared
+from ..softmax import LOWEST
+from .block import SCORERS, SHARES_READY, blocks_in_cluster, find_task, find_token, own_head_address, shared
 from .layout import WARPGROUP, DecodeConfig
 
 PEERS_PER_THREAD = 4  # the rest of a reduction over the blocks takes at most two shuffles
@@ -40,6 +50,7 @@ def await_peers(config: DecodeConfig) -> None:
 def free_inbox(config: DecodeConfig) -> None:
     """Tell every block that the scorers are done with the query, whose place the inbox takes. It must follow their barrier."""
     peer, size = thread() - WARPGROUP, blocks_in_cluster(config)
+    release_shared_memory()
     arrive_in_block(in_block(shared(config.offsets.inboxes_free), smaller(peer, size - 1)), when=(peer < size) & (size > 1))
 
 

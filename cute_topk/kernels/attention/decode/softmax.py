@@ -5,8 +5,12 @@ tile it seldom moves and a tile costs one vote instead of a reduction per head.
 
 A row's power of two is added to its logit. The weight then carries the size of the row's values, and what remains of their scales
 fits f16. The totals divide the power out again.
+
+Beside a large logit that power would be rounded away. So a block that meets one goes over to *exact mode*, where the top is a true
+maximum and is subtracted first, and a second number, the `shift`, keeps the weights in range. That takes two reductions a tile.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from operator import add
@@ -15,12 +19,14 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
-from ...primitives.arithmetic import LOG2_E, exp2, fmax, pick, reciprocal, tanh
+from ...primitives.arithmetic import LOG2_E, exp2, fma, fmax, magnitude, pick, reciprocal, tanh
 from ...primitives.cluster import arrive, await_barrier, has_ended
-from ...primitives.memory import load_if, load_words, store, store_narrow
+from ...primitives.memory import load, load_if, load_words, store, store_narrow
 from ...primitives.mma import pack, pin, publish_to_async_units, store_matrices
+from ...primitives.quantise import exact_product
 from ...primitives.threads import any_at_named, from_partner, lane, sync_named, sync_warp, thread
 from ..arguments import Arguments
+from ..softmax import LARGE_LOGIT
 from .block import (
     NO_MORE_TILES,
     QUERY_READY,
@@ -58,10 +64,10 @@ def score(config: DecodeConfig, arguments: Arguments) -> None:
         sync_named(SCORERS, WARPGROUP)  # ends the reads; a releasing arrival would too, but takes a microsecond
         free_inbox(config)
 
-    tile, held = Int32(0), Boolean(False)
+    tile, held, exact = Int32(0), Boolean(False), Boolean(False)
     mask = await_tile(config, tile)
     while mask != NO_MORE_TILES:
-        _score_tile(config, arguments.softcap, query, tile, mask, totals, held)
+        exact = _score_tile(config, arguments.softcap, query, tile, mask, totals, held, exact)
         held = _holds_back(config, tile)
         _hand_over(config, tile, ~held)
         tile += 1
@@ -71,33 +77,34 @@ def score(config: DecodeConfig, arguments: Arguments) -> None:
     head, total = _reduce_rows(config, _as_list(totals), add)
     if const_expr(not config.holds_query):
         free_inbox(config)
-    if merges_means(config):
-        _ask_for_means(config, tile, head, total)
+    if merges_means(config) | exact:
+        total = _hand_over_last_factors(config, tile, head, total)
     exchange_statistics(config, arguments, head, total)
 
 
 def _score_tile(
-    config: DecodeConfig, softcap: Float32, query: Operand | Fragments, tile: Int32, mask: Int32, totals: Any, held: Boolean
-) -> None:
-    """`held` says that the tile before has yet to be handed over."""
+    config: DecodeConfig, softcap: Float32, query: Operand | Fragments, tile: Int32, mask: Int32, totals: Any, held: Boolean, exact: Boolean
+) -> Boolean:
+    """`held` says that the tile before has yet to be handed over. Returns whether the block is now in exact mode."""
     stage, slot = stage_of(config, tile), slot_of(tile)
     scales = [load_row_scales(config, stage, half) for half in (0, 1) if config.row.scale_group]
     ratios = _own_ratios(scales)
     dots = dot_products(config, stage, query, scales, nearly_done=partial(_hand_over, config, tile - 1, held))
     dots, units = _cap(dots, own_heads(config, shared(config.offsets.units)), softcap)
     present = [mask >> (lane() >> 2) & 1 << 8 * half != 0 for half in (0, 1)]
-    biases = [pick(present[half], scales[half].exponent if scales else 0.0, float("-inf")) for half in (0, 1)]
-    logits = [dot * units[_head(number)] + biases[number >> 1 & 1] for number, dot in enumerate(dots)]
-
+    biases = [pick(present[half], scales[half].exponent if scales else 0.0, -math.inf) for half in (0, 1)]
     tops = own_heads(config, shared(config.offsets.tops))
+    exponents = [fma(dot, units[_head(number)], -tops[_head(number)]) for number, dot in enumerate(dots)]
+
     _claim_slot(config, slot)
     _write_ratios(config, slot, ratios)
-    exponents, moved = _subtract_tops(config, slot, logits, tops, totals)
+    exponents, moved, exact = _fit_weights(config, slot, softcap, dots, exponents, biases, totals, tile == 0, exact)
     store(shared(config.offsets.rescale + slot.buffer * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
-    _write_weights(config, slot, [exp2(exponent) for exponent in exponents], scales, totals)
+    _write_weights(config, slot, [exp2(exponent) for exponent in _biased(exponents, biases)], scales, totals)
     if config.schedule.value_batch:
         publish_to_async_units()
     sync_warp()
+    return exact
 
 
 def _head(number: int) -> int:
@@ -137,26 +144,54 @@ def _hand_over(config: DecodeConfig, tile: Int32, when: Boolean) -> None:
 
 
 @cute.jit
-def _subtract_tops(
-    config: DecodeConfig, slot: Turn, logits: list[Float32], tops: list[Float32], totals: Any
-) -> tuple[list[Float32], Boolean]:
-    """The weights' logarithms, and whether the tops had to be raised for them."""
-    maxima = _row_maxima(logits)
-    moved = any_at_named(SCORERS, WARPGROUP, _largest_excess(maxima, tops) > LIMIT)
+def _fit_weights(
+    config: DecodeConfig,
+    slot: Turn,
+    softcap: Float32,
+    dots: list[Float32],
+    exponents: list[Float32],
+    biases: list[Float32],
+    totals: Any,
+    first: Boolean,
+    exact: Boolean,
+) -> tuple[list[Float32], Boolean, Boolean]:
+    """Raise the tops if a weight would be too large. Returns the logits less the tops, whether those moved, and the mode."""
+    moved = first | exact
+    if ~moved:
+        moved = any_at_named(SCORERS, WARPGROUP, _largest_biased(exponents, biases) > LIMIT)
     if moved:
-        tops = _raise_tops(config, slot, logits, totals)
-    return _differences(logits, tops), moved
+        logits = _rounded_logits(config, softcap, dots)
+        exact = any_at_named(SCORERS, WARPGROUP, exact | (_largest(list(map(magnitude, logits))) > LARGE_LOGIT))
+        table, drop = shared(config.offsets.tops), Float32(0.0)
+        if exact:
+            logits, drop = _subtract_maxima(config, logits, biases)
+            table = shared(config.offsets.shifts)
+        exponents = _raise(config, slot, table, drop, logits, biases, totals)
+    return exponents, moved, exact
+
+
+def _rounded_logits(config: DecodeConfig, softcap: Float32, dots: list[Float32]) -> list[Float32]:
+    """The units are read again, which spares the usual path their registers."""
+    units = [pick(softcap > 0.0, softcap * LOG2_E, unit) for unit in own_heads(config, shared(config.offsets.units))]
+    return [exact_product(dot, units[_head(number)]) for number, dot in enumerate(dots)]
+
+
+def _biased(values: list[Float32], biases: list[Float32]) -> list[Float32]:
+    return [value + biases[number >> 1 & 1] for number, value in enumerate(values)]
 
 
 def _row_maxima(logits: list[Float32]) -> list[Float32]:
     return [fmax(logits[number], logits[number + 2]) for number in range(len(logits)) if number % 4 < 2]
 
 
-def _largest_excess(maxima: list[Float32], tops: list[Float32]) -> Float32:
-    values = [maximum - top for maximum, top in zip(maxima, tops, strict=True)]
+def _largest(values: list[Float32]) -> Float32:
     while len(values) > 1:
         values = [fmax(*values[number : number + 2]) for number in range(0, len(values), 2)]
     return values[0]
+
+
+def _largest_biased(values: list[Float32], biases: list[Float32]) -> Float32:
+    return fmax(*(_largest([value for number, value in enumerate(values) if number >> 1 & 1 == half]) + biases[half] for half in (0, 1)))
 
 
 def _differences(logits: list[Float32], tops: list[Float32]) -> list[Float32]:
@@ -182,18 +217,35 @@ def _reduce_rows(config: DecodeConfig, values: Sequence[Float32], combine: Calla
     return head, reduce(combine, load_words(table + head * 16, 4, Float32))
 
 
-def _raise_tops(config: DecodeConfig, slot: Turn, logits: list[Float32], totals: Any) -> list[Float32]:
-    """Also scales the totals down to match, and leaves the factors for the value warps to do the same."""
-    tops, factors, leads = shared(config.offsets.tops), factors_at(config, slot), thread() < WARPGROUP + config.heads
-    head, maximum = _reduce_rows(config, _row_maxima(logits), fmax)
+def _subtract_maxima(config: DecodeConfig, logits: list[Float32], biases: list[Float32]) -> tuple[list[Float32], Float32]:
+    """Raise the tops to the true maxima. Returns the logits less those, and in a head's own thread its old top less its new one."""
+    tops, leads = shared(config.offsets.tops), thread() < WARPGROUP + config.heads
+    masks = [pick(bias == -math.inf, bias, 0.0) for bias in biases]
+    head, maximum = _reduce_rows(config, _row_maxima(_biased(logits, masks)), fmax)
     old = load_if(leads, tops + head * 4, 0.0, Float32)
+    store(tops + head * 4, fmax(old, maximum), when=leads)
+    store(shared(config.offsets.exact), 1, when=thread() == WARPGROUP)
+    sync_named(SCORERS, WARPGROUP)
+    return _differences(logits, own_heads(config, tops)), old - fmax(old, maximum)
+
+
+def _raise(
+    config: DecodeConfig, slot: Turn, table: Int32, drop: Float32, logits: list[Float32], biases: list[Float32], totals: Any
+) -> list[Float32]:
+    """Raise the tops, or the shifts, and return the logits less those.
+
+    It also scales the totals down to match, and leaves the factors for the value warps to do the same.
+    """
+    factors, leads = factors_at(config, slot), thread() < WARPGROUP + config.heads
+    head, maximum = _reduce_rows(config, _row_maxima(_biased(logits, biases)), fmax)
+    old = load_if(leads, table + head * 4, 0.0, Float32) + drop
     new = fmax(old, maximum - HEADROOM)
-    store(tops + head * 4, new, when=leads)
+    store(table + head * 4, new, when=leads)
     store(factors + head * 4, exp2(old - new), when=leads)
     sync_named(SCORERS, WARPGROUP)
     for number, factor in enumerate(own_heads(config, factors)):
         totals[number] *= factor
-    return own_heads(config, tops)
+    return _differences(logits, own_heads(config, table))
 
 
 def _write_weights(config: DecodeConfig, slot: Turn, weights: list[Float32], scales: Sequence[RowScales], totals: Any) -> None:
@@ -228,14 +280,15 @@ def _write_ratios(config: DecodeConfig, slot: Turn, ratios: list[Int32]) -> None
             store_narrow(target + half * 4, pair >> 16 * half, 16, when=group < config.row.scale_count)
 
 
-def _ask_for_means(config: DecodeConfig, tile: Int32, head: Int32, total: Float32) -> None:
-    """In the turn after the last tile, the factors are the inverse totals."""
+def _hand_over_last_factors(config: DecodeConfig, tile: Int32, head: Int32, total: Float32) -> Float32:
+    """In the turn after the last tile, the factors turn the sums into means, or else undo the shifts. Returns the unshifted total."""
+    gain = exp2(load(shared(config.offsets.shifts + head * 4), Float32))
+    factor = pick(merges_means(config), pick(total == 0.0, 0.0, reciprocal(total)), gain)
     _claim_slot(config, slot_of(tile))
-    store(
-        factors_at(config, slot_of(tile)) + head * 4, pick(total == 0.0, 0.0, reciprocal(total)), when=thread() < WARPGROUP + config.heads
-    )
+    store(factors_at(config, slot_of(tile)) + head * 4, factor, when=thread() < WARPGROUP + config.heads)
     sync_warp()
     _hand_over(config, tile, Boolean(True))
+    return total * gain
 
 
 def _as_list(registers: Any) -> list[Float32]:

@@ -59,7 +59,7 @@ def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
         tiles = _sum_tiles(config, warp, last, sums)
     else:
         tiles = _sum_tiles(config, warp, usual, sums)
-    if merges_means(config):
+    if merges_means(config) | (load(shared(config.offsets.exact)) != 0):
         last_slot = slot_of(tiles)
         await_barrier(barrier_at(config.offsets.weighed, last_slot), last_slot.parity)
         _rescale(config, last_slot, sums)

@@ -6,6 +6,7 @@ merged at the end.
 """
 
 import functools
+import itertools
 import math
 import operator
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from cutlass import Float32, Int32, const_expr, cute
 from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, widen
 from ...primitives.memory import load_words, load_words_if, store
 from ...primitives.mma import multiply_in_warp, pack, transpose_matrix, unpack
+from ...primitives.quantise import exact_product
 from ...primitives.threads import admit_next_kernel, await_previous_kernel, ballot, from_lane, lane, sync_named
 from ..arguments import Arguments, Rows, Source
 from ..positions import Entries, Place, count_tiles, find_entries, head_address, is_present, load_index, load_place
@@ -43,7 +45,7 @@ class Reader(NamedTuple):
 class Query(NamedTuple):
     """The warp's channels of its heads, with the keys' channel scales folded in."""
 
-    pairs: Words  # [step][half of the heads][pair]
+    terms: list[Words]  # each [step][half of the heads][pair]; with scales, the second is what rounding took from the first
     factor: Float32 | None  # the largest of those scales, which is left out to keep the rest in range
 
 
@@ -132,16 +134,19 @@ def load_query(reader: Reader) -> Query:
     heads = [(head_address(arguments.query, seat.token, seat.heads[half]), seat.live[half]) for half in (0, 1)]
     pairs = [[load_words_if(live & (first < arguments.dim), head + widen(first * 2), 4) for head, live in heads] for first in steps]
     if not reader.format.has_channel_scales:
-        return Query(pairs, None)
+        return Query([pairs], None)
     scales = [channel_scales(reader.source.key_scale, reader.kv_head, first, arguments.dim) for first in steps]
     largest = across_quad(functools.reduce(fmax, [fmax(x, -x) for step in scales for x in step], Float32(1e-30)), fmax)
     inverse = reciprocal(largest)
 
-    def scaled(pair: Int32, factors: list[Float32]) -> Int32:
-        return pack(seat.kind, *(x * (factor * inverse) for x, factor in zip(unpack(seat.kind, pair), factors, strict=True)))
+    def scaled(pair: Int32, factors: list[Float32], term: int) -> Int32:
+        values = [x * (factor * inverse) for x, factor in zip(unpack(seat.kind, pair), factors, strict=True)]
+        rounded = pack(seat.kind, *values)
+        return pack(seat.kind, *map(operator.sub, values, unpack(seat.kind, rounded))) if term else rounded
 
-    both = zip(pairs, scales, strict=True)
-    return Query([[[scaled(half[j], own[2 * j : 2 * j + 2]) for j in range(4)] for half in step] for step, own in both], largest)
+    both = list(zip(pairs, scales, strict=True))
+    terms = [[[[scaled(half[j], own[2 * j :][:2], term) for j in range(4)] for half in step] for step, own in both] for term in (0, 1)]
+    return Query(terms, largest)
 
 
 def fetch_keys(reader: Reader, place: Place) -> Words:
@@ -178,10 +183,10 @@ def score(reader: Reader, query: Query, keys: list[list[Piece]]) -> list[Float32
     """Dot products over the warp's own channels."""
     zeros = [Float32(0)] * 4
     dots = [zeros, zeros]
-    for (upper, lower), pieces in zip(query.pairs, keys, strict=True):
+    for step, pieces in enumerate(keys):
         for half, piece in enumerate(pieces):
             sums = dots[half] if piece.factor is None else zeros
-            for j in (0, 2):
+            for (upper, lower), j in itertools.product((term[step] for term in query.terms), (0, 2)):
                 sums = multiply_in_warp(reader.seat.kind, sums, [upper[j], lower[j], upper[j + 1], lower[j + 1]], piece.pairs[j : j + 2])
             if piece.factor is not None:
                 factors = [from_lane(piece.factor, (lane() & 3) * 8 + 4 * i) for i in (0, 1)]
@@ -213,7 +218,7 @@ def add_up_team(reader: Reader, dots: list[Float32], side: Int32) -> list[Float3
 def to_logits(logits: Logits, dots: list[Float32]) -> list[Float32]:
     if logits.capped:
         dots = cap(logits, dots)
-    return [dot * logits.outer for dot in dots]
+    return [exact_product(dot, logits.outer) for dot in dots]
 
 
 def weigh(kind: str, running: Running, logits: list[Float32], present: Int32) -> tuple[Running, list[Int32]]:

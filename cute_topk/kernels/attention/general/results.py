@@ -71,9 +71,9 @@ def _statistics(config: GeneralConfig, seat: Seat, team: Int32 | int, half: Int3
     return seat.shared + config.statistics_at + (team * HEADS + 8 * half + (lane() >> 2)) * 8
 
 
-def _sync_teams(config: GeneralConfig, order: str) -> None:
+def _sync_teams(config: GeneralConfig) -> None:
     if config.clustered:
-        arrive_in_cluster(order)
+        arrive_in_cluster("release")
         await_cluster()
     else:
         sync_block()
@@ -85,14 +85,14 @@ def merge_teams(config: GeneralConfig, arguments: Arguments, seat: Seat, tops: l
     for half in range_constexpr(2):
         total = across_quad(totals[half], operator.add)
         store(_statistics(config, seat, seat.team, half), tops[half], total, when=(seat.member == 0) & (lane() & 3 == 0))
-    _sync_teams(config, "release")
+    _sync_teams(config)
     for piece in range(seat.turn, 2 * config.value_steps, config.teams * seat.blocks):
         merged = Merged(Float32(LOWEST), Float32(0), [Float32(0)] * 8)
         for block in range(seat.blocks):
             merged = _add_block(config, seat, merged, block, piece >> 1, piece & 1)
         _write(config, arguments, seat, merged, piece >> 1, piece & 1)
     if const_expr(config.clustered):
-        _sync_teams(config, "relaxed")  # a block's shared memory ends with it
+        _sync_teams(config)  # a block's shared memory ends with it
 
 
 def _add_block(config: GeneralConfig, seat: Seat, merged: Merged, block: Int32, step: Int32, half: Int32) -> Merged:

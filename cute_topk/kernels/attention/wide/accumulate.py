@@ -55,7 +55,7 @@ def accumulate(config: WideConfig, arguments: Arguments, warp: Int32, half: Int3
         await_opening(config, slot, SCORED)
         staged = stage_sums(config, scale_rows(sums, load_words(factors_of(config, slot, warp), 2, Float32)), slot, warp, half)
         if const_expr(config.split):
-            merge_parts(config, arguments, find_item(config, arguments, turn), staged, advance(slot), warp, half)
+            merge_parts(config, arguments, find_item(config, arguments, turn), staged, slot, warp, half)
         else:
             write_out(arguments, find_item(config, arguments, turn), staged, warp, half)
 

@@ -1,14 +1,13 @@
 """From an accumulator warp's 16 heads x 256 channels to the output, by way of an opening slot, so that stores are whole rows."""
 
 import functools
-import math
 import operator
 from typing import Any
 
 from cutlass import Float32, Int32, cute
 
 from ...formats import KINDS
-from ...primitives.arithmetic import exp2, fmax, smaller, widen
+from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, smaller, widen
 from ...primitives.cluster import arrive_in_cluster, await_cluster, in_block, load_from_block
 from ...primitives.memory import load_words, store
 from ...primitives.mma import pack, store_matrices, unpack
@@ -17,7 +16,7 @@ from ..arguments import Arguments
 from ..positions import head_address
 from ..softmax import LOWEST, load_sink, normaliser, store_lse
 from .config import MOST_PARTS, VALUE_DIM, WideConfig
-from .ring import FACTORS, Item, Slot, note_of, opening_at, share_of_tiles
+from .ring import FACTORS, Item, Slot, advance, note_of, opening_at, share_of_tiles
 
 CHANNELS = VALUE_DIM // 2
 PITCH = CHANNELS * 2 + 16  # an odd multiple of 16 bytes keeps stmatrix free of bank conflicts
@@ -46,29 +45,33 @@ def write_out(arguments: Arguments, item: Item, staged: Int32, warp: Int32, half
 
 
 @cute.jit
-def merge_parts(config: WideConfig, arguments: Arguments, item: Item, staged: Int32, lse_slot: Slot, warp: Int32, half: Int32) -> None:
+def merge_parts(config: WideConfig, arguments: Arguments, item: Item, staged: Int32, opening: Slot, warp: Int32, half: Int32) -> None:
     """The blocks of the cluster take the warp's heads in turn, and read each other's parts of them."""
     parts, part = share_of_tiles(config)
     head = item.first_head + 16 * warp + (lane() & 15)
     sink = load_sink(arguments, head, head < arguments.heads)
     arrive_in_cluster("release")
     await_cluster()
-    weights = _weigh_parts(config, arguments, item, note_of(config, lse_slot) + FACTORS + warp * 64, head, sink, half)
+    weights = _weigh_parts(config, arguments, item, opening, head, sink, warp, half)
     for row in range(part, 16, parts * HEADS_AT_ONCE):
         _merge_heads(config, arguments, item, staged, weights, [row + i * parts for i in range(HEADS_AT_ONCE)], warp, half)
-    arrive_in_cluster()
+    arrive_in_cluster("release")
     await_cluster()  # a block's shared memory ends with it
 
 
 def _weigh_parts(
-    config: WideConfig, arguments: Arguments, item: Item, lses: Int32, head: Int32, sink: Float32, half: Int32
+    config: WideConfig, arguments: Arguments, item: Item, opening: Slot, head: Int32, sink: Float32, warp: Int32, half: Int32
 ) -> list[Float32]:
-    """Lane l gets each part's weight in the warp's head l % 16."""
+    """Lane l gets each part's weight in the warp's head l % 16. A total travels apart from its top, in which it could be lost."""
     parts, part = share_of_tiles(config)
-    own = lses + (lane() & 7) * 8 + (lane() >> 3 & 1) * 4
-    logs = [load_from_block(i < parts, in_block(own, smaller(i, parts - 1)), [Float32(-math.inf)])[0] for i in range(MOST_PARTS)]
-    top = functools.reduce(fmax, logs, Float32(LOWEST))
-    weights = [exp2(log - top) for log in logs]
+
+    def of_each_part(slot: Slot, absent: float) -> list[Float32]:
+        own = note_of(config, slot) + FACTORS + warp * 64 + (lane() & 7) * 8 + (lane() >> 3 & 1) * 4
+        return [load_from_block(i < parts, in_block(own, smaller(i, parts - 1)), [Float32(absent)])[0] for i in range(MOST_PARTS)]
+
+    inverses, tops = of_each_part(opening, 0.0), of_each_part(advance(opening), LOWEST)
+    top = functools.reduce(fmax, tops)
+    weights = [pick(inverse == 0.0, 0.0, exp2(own - top) * reciprocal(inverse)) for inverse, own in zip(inverses, tops, strict=True)]
     total = functools.reduce(operator.add, weights)
     store_lse(arguments, item.token, head, top, total, (head < arguments.heads) & (part == 0) & (half == 0) & (lane() < 16))
     return [weight * normaliser(top, total, sink) for weight in weights]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cutlass import Boolean, Float32, Int32, cute
 
 from ...formats import KINDS
-from ...primitives.arithmetic import exp2, fmax, log2, pick
+from ...primitives.arithmetic import exp2, fma, fmax, magnitude, pick
 from ...primitives.memory import load, store
 from ...primitives.mma import (
     await_products,
@@ -26,9 +26,10 @@ from ...primitives.mma import (
     publish_to_async_units,
     store_matrices,
 )
+from ...primitives.quantise import exact_product
 from ...primitives.threads import any_in_warp, from_lane, lane, sync_named
 from ..arguments import Arguments
-from ..softmax import LOWEST, Logits, across_quad, cap, describe_logits, load_sink, normaliser, store_lse
+from ..softmax import LARGE_LOGIT, LOWEST, Logits, across_quad, cap, describe_logits, load_sink, normaliser, store_lse
 from .config import CHUNK, CHUNK_BYTES, QUERY_STEP_BYTES, STEP, TILE, WideConfig
 from .ring import (
     FILLED,
@@ -119,6 +120,7 @@ def multiply(config: WideConfig, query: Query, slot: Slot, held: Slot, holding: 
     """Start the dot products. The lane's value 4 j + 2 m + i belongs to its head m and the row 8 j + 2 (l % 4) + i."""
     keys, rest = describe_matrix(rows_of(config, slot), 16, 1024, swizzle=128), describe_matrix(slot.base + config.query_at, 128, 256)
     dots: list[Float32] = []
+    publish_to_async_units()  # on behalf of the gatherers, whose copies arrive by themselves
     begin_products()
     for step in reversed(range(config.steps)):
         if step == LEAD_STEPS - 1:
@@ -132,9 +134,11 @@ def multiply(config: WideConfig, query: Query, slot: Slot, held: Slot, holding: 
 
 @cute.jit
 def weigh(config: WideConfig, logits: Logits, softmax: Softmax, dots: list[Float32], present: Int32, slot: Slot, warp: Int32) -> Softmax:
-    """Bet that the tile is like most: every row present, no softcap, and no score far above `top`. If not, weigh it again."""
-    sums = write_weights(config, [dot * logits.outer for dot in dots], softmax.tops, [Float32(1)] * 2, slot, warp)
-    if any_in_warp(logits.capped | (present != -1) | (sums[0] > HEAVIEST) | (sums[1] > HEAVIEST)):
+    """Bet that the tile is like most: every row present, no softcap, a small `top` and no score far above it. If not, weigh it again."""
+    exponents = [fma(dot, logits.outer, -softmax.tops[i >> 1 & 1]) for i, dot in enumerate(dots)]
+    sums = write_weights(config, exponents, [Float32(1)] * 2, slot, warp)
+    large = fmax(*map(magnitude, softmax.tops)) > LARGE_LOGIT
+    if any_in_warp(logits.capped | large | (present != -1) | (sums[0] > HEAVIEST) | (sums[1] > HEAVIEST)):
         if logits.capped:
             dots = cap(logits, dots)
         softmax, sums = weigh_with_care(config, softmax, dots, logits.outer, present, slot, warp)
@@ -150,18 +154,17 @@ def weigh_with_care(
 ) -> tuple[Softmax, list[Float32]]:
     """Mask the absent rows and raise the tops to the maxima."""
     own = present >> 2 * (lane() & 3)
-    values = [pick(own & 1 << (i // 4 * 8 + i % 2) != 0, dot * unit, -math.inf) for i, dot in enumerate(pin(dots))]
+    values = [pick(own & 1 << (i // 4 * 8 + i % 2) != 0, exact_product(dot, unit), -math.inf) for i, dot in enumerate(pin(dots))]
     tops = [across_quad(functools.reduce(fmax, of_head(values, half), softmax.tops[half]), fmax) for half in (0, 1)]
     decays = [exp2(softmax.tops[half] - tops[half]) for half in (0, 1)]
-    return Softmax(tops, [softmax.totals[half] * decays[half] for half in (0, 1)]), write_weights(config, values, tops, decays, slot, warp)
+    sums = write_weights(config, [value - tops[i >> 1 & 1] for i, value in enumerate(values)], decays, slot, warp)
+    return Softmax(tops, [softmax.totals[half] * decays[half] for half in (0, 1)]), sums
 
 
-def write_weights(
-    config: WideConfig, values: list[Float32], tops: list[Float32], decays: list[Float32], slot: Slot, warp: Int32
-) -> list[Float32]:
+def write_weights(config: WideConfig, exponents: list[Float32], decays: list[Float32], slot: Slot, warp: Int32) -> list[Float32]:
     """In blocks of 8 heads x 8 rows. Gives the sum of the lane's weights for each of its heads."""
     store(factors_of(config, slot, warp), *decays)
-    heads = [[exp2(value - tops[half]) for value in of_head(values, half)] for half in (0, 1)]
+    heads = [[exp2(exponent) for exponent in of_head(exponents, half)] for half in (0, 1)]
     for half, head in enumerate(heads):
         pairs = [pack(KINDS[config.dtype], *head[i : i + 2]) for i in range(0, len(head), 2)]
         store_matrices(weights_of(config, slot) + (2 * warp + half) * 512 + lane() * 16, *pairs)
@@ -169,13 +172,13 @@ def write_weights(
 
 
 def close_item(config: WideConfig, arguments: Arguments, turn: Int32, softmax: Softmax, opening: Slot, warp: Int32) -> None:
-    """Leave the normalisers in the first slot of the next opening. A part of a split item also leaves its lse in the second."""
+    """Leave the normalisers in the first slot of the next opening. A part of a split item also leaves its tops in the second."""
     item = find_item(config, arguments, turn)
     heads = [item.first_head + 16 * warp + (lane() >> 2) + 8 * half for half in (0, 1)]
     tops, totals = softmax.tops, [across_quad(total, operator.add) for total in softmax.totals]
     if config.split:
         sinks = [Float32(-math.inf)] * 2
-        store(factors_of(config, advance(opening), warp), *(tops[half] + log2(totals[half]) for half in (0, 1)))
+        store(factors_of(config, advance(opening), warp), *tops)
     else:
         sinks = [load_sink(arguments, head, head < arguments.heads) for head in heads]
         for half, head in enumerate(heads):
