@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from cute_topk import jit
-from cute_topk.kernels.contract import Column, Device, KernelConfig, Limits
-from cute_topk.kernels.operands import Matrix, Windows
+from cute_topk.kernels.common.arguments import RowBounds
+from cute_topk.kernels.contract import Device, KernelConfig, Limits, Matrix, PerRow
 from cute_topk.kernels.topk import config
 from cute_topk.kernels.topk.arguments import OnNan, Outputs, Problem
 from cute_topk.kernels.topk.tuning import Table
@@ -44,9 +44,9 @@ def build(choices: Iterable[config.Choice], device: Device) -> None:
 
 
 def call_with(inputs: TopkProblem, choice: config.Choice) -> Callable[[], torch.Tensor]:
-    cell, device, none = inputs.cell, described(inputs.logits.device), Column(None, 0)
+    cell, device, none = inputs.cell, described(inputs.logits.device), PerRow(None, 0)
     logits, out = (Matrix(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize) for tensor in (inputs.logits, inputs.out))
-    windows = Windows(logits, cell.rows, cell.width, Column(inputs.lens.data_ptr(), 4), none, none, 1, -1, 1)
+    windows = RowBounds(logits, cell.rows, cell.width, PerRow(inputs.lens.data_ptr(), 4), none, none, 1, -1, 1)
     outputs = Outputs(out, 0, -1, none, Matrix(*none), 0, 0, 1, 1, none, Matrix(*none), Matrix(*none), 0)
     problem = Problem(windows, cell.k, OnNan.LARGEST.value, outputs)
     launch = topk_launch.launcher(jit.kernels(_Kernels((choice.config,)), device)[choice.config], choice, device, problem)

@@ -73,7 +73,7 @@ def _show_info(_: argparse.Namespace) -> None:
             rows.append((f"cuda:{index}", f"cannot be used: {reason}"))
             continue
         device = devices.device_at(index)
-        shared = f"{device.limits.block_shared_bytes >> 10} KiB of shared memory per block"
+        shared = f"{device.limits.block_smem_bytes >> 10} KiB of shared memory per block"
         rows.append((f"cuda:{index}", f"{device.name}, {device.arch}, {device.sm_count} SMs, {shared}"))
         rows.append(("  clusters", ", ".join(f"{count} of {size}" for size, count in device.waves) + " at once"))
 

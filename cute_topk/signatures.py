@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 
 from .kernels.append_kv import config as append_config
-from .kernels.attention.arguments import Shape, Storage
+from .kernels.attention.arguments import Shape
 from .kernels.contract import Device, KernelConfig, Limits
-from .kernels.formats import PACKED
+from .kernels.formats import PACKED, Storage
 from .kernels.merge_attention import config as merge_config
 from .kernels.onnx_prologue import config as prologue_config
 from .ops import checks

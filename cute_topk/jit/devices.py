@@ -73,7 +73,7 @@ def shrink(device: Device, family: str | None = None, sm_count: int | None = Non
     own = device.limits
     limits = own if family is None else target_named(family, "family").limits
     features = ((limits.clusters, own.clusters), (limits.wgmma, own.wgmma), (limits.fp8, own.fp8))
-    if limits.block_shared_bytes > own.block_shared_bytes or any(wanted and not present for wanted, present in features):
+    if limits.block_smem_bytes > own.block_smem_bytes or any(wanted and not present for wanted, present in features):
         raise ValueError(f"family must have nothing that {device.name} lacks, and {family!r} does")
     count = device.sm_count if sm_count is None else min(sm_count, device.sm_count)
     largest = (largest_cluster or count) if limits.clusters else 1

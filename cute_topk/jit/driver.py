@@ -87,12 +87,12 @@ def _parameters(kernel: Any) -> Iterator[tuple[int, int]]:
         yield offset, size
 
 
-def load_kernel(index: int, code: bytes, shared_bytes: int, clustered: bool) -> tuple[Any, list[tuple[int, int]]]:
+def load_kernel(index: int, code: bytes, smem_bytes: int, clustered: bool) -> tuple[Any, list[tuple[int, int]]]:
     """Load the one kernel in some machine code, for good. Returns its handle on this GPU, and each parameter's offset and size."""
     attribute = driver.CUfunction_attribute
     settings = {
-        attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: shared_bytes,
-        attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: 100 if shared_bytes else 0,
+        attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: smem_bytes,
+        attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: 100 if smem_bytes else 0,
     }
     if clustered:
         settings[attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
@@ -104,7 +104,7 @@ def load_kernel(index: int, code: bytes, shared_bytes: int, clustered: bool) -> 
         return call(driver.cuKernelGetFunction, kernel), list(_parameters(kernel))
 
 
-def launch_shape(grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int = 0, early: bool = False) -> Any:
+def launch_shape(grid: tuple[int, int], threads: int, smem_bytes: int, cluster: int = 0, early: bool = False) -> Any:
     """For the default stream. A `cluster` of 0 is none; an `early` kernel may start before the previous one ends."""
     names, attributes = driver.CUlaunchAttributeID, []
     if cluster:
@@ -118,13 +118,13 @@ def launch_shape(grid: tuple[int, int], threads: int, shared_bytes: int, cluster
     shape = driver.CUlaunchConfig()
     shape.gridDimX, shape.gridDimY, shape.gridDimZ = *grid, 1
     shape.blockDimX, shape.blockDimY, shape.blockDimZ = threads, 1, 1
-    shape.sharedMemBytes = shared_bytes
+    shape.sharedMemBytes = smem_bytes
     shape.attrs, shape.numAttrs = attributes, len(attributes)
     return shape
 
 
-def _clusters_at_once(kernel: Any, size: int, shared_bytes: int) -> int:
-    status, count = driver.cuOccupancyMaxActiveClusters(kernel, launch_shape((size, 1), 128, shared_bytes, size))
+def _clusters_at_once(kernel: Any, size: int, smem_bytes: int) -> int:
+    status, count = driver.cuOccupancyMaxActiveClusters(kernel, launch_shape((size, 1), 128, smem_bytes, size))
     if status == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
         return 0
     if status != driver.CUresult.CUDA_SUCCESS:
@@ -139,12 +139,12 @@ def cluster_waves(index: int) -> list[tuple[int, int]]:
         with _outside_capture(index) as device:
             # A block that takes all the shared memory has its SM to itself.
             most = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-            shared_bytes = call(driver.cuDeviceGetAttribute, most, device)
+            smem_bytes = call(driver.cuDeviceGetAttribute, most, device)
             module = call(driver.cuModuleLoadData, _EMPTY_KERNEL)  # left loaded: unloading waits for the device
             kernel = call(driver.cuModuleGetFunction, module, b"empty")
-            call(driver.cuFuncSetAttribute, kernel, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+            call(driver.cuFuncSetAttribute, kernel, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, smem_bytes)
             call(driver.cuFuncSetAttribute, kernel, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-            counts = {size: _clusters_at_once(kernel, size, shared_bytes) for size in range(LARGEST_CLUSTER, 1, -1)}
+            counts = {size: _clusters_at_once(kernel, size, smem_bytes) for size in range(LARGEST_CLUSTER, 1, -1)}
     except RuntimeError as error:
         log.warning("cuda:%d did not say which clusters fit (%s); kernels will run without clusters, and slower", index, error)
         return []

@@ -49,12 +49,12 @@ class Kernel:
 
     def __init__(self, config: KernelConfig, code: bytes, index: int) -> None:
         self._config, self._index = config, index
-        self._handle, parameters = driver.load_kernel(index, code, config.shared_bytes, config.clustered)
+        self._handle, parameters = driver.load_kernel(index, code, config.smem_bytes, config.clustered)
         check_parameters(config, parameters)
 
     def plan(self, grid: tuple[int, int], cluster: int, scalars: Sequence[Any]) -> Launch:
         config, index, handle = self._config, self._index, self._handle
-        shape = driver.launch_shape(grid, config.threads, config.shared_bytes, cluster * config.clustered, config.early_launch)
+        shape = driver.launch_shape(grid, config.threads, config.smem_bytes, cluster * config.clustered, config.use_pdl)
         packed = struct.pack(_format(config.arguments), *scalars)
         buffer, size = ctypes.create_string_buffer(packed, len(packed) + -len(packed) % _WORD_BYTES), ctypes.c_size_t(len(packed))
         options = (ctypes.c_void_p * 5)(

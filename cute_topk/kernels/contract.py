@@ -22,7 +22,7 @@ KIB = 1 << 10
 PARAMETER_BYTES = {"Int32": 4, "Int64": 8, "Float32": 4}
 
 
-class Column(NamedTuple):
+class PerRow(NamedTuple):
     """One integer per row, int32 or int64, at any stride."""
 
     address: Address  # 0: the caller gave none
@@ -34,15 +34,15 @@ class Limits:
     """What every GPU of one architecture has. These decide which kernels are built for it."""
 
     arch: str
-    block_shared_bytes: int
-    sm_shared_bytes: int
+    block_smem_bytes: int
+    sm_smem_bytes: int
     clusters: bool  # and with them st.async, bulk copies and programmatic launches
     wgmma: bool = False
     fp8: bool = True
 
-    def shared_bytes(self, blocks_per_sm: int) -> int:
+    def smem_bytes(self, blocks_per_sm: int) -> int:
         """The most that a block may take if this many are to share an SM. The driver keeps 1 KiB of each block's."""
-        return min(self.block_shared_bytes, self.sm_shared_bytes // blocks_per_sm - KIB)
+        return min(self.block_smem_bytes, self.sm_smem_bytes // blocks_per_sm - KIB)
 
 
 LIMITS = {
@@ -86,7 +86,7 @@ class KernelConfig:
         raise NotImplementedError
 
     @property
-    def shared_bytes(self) -> int:
+    def smem_bytes(self) -> int:
         return 0
 
     @property
@@ -100,7 +100,7 @@ class KernelConfig:
         return False
 
     @property
-    def early_launch(self) -> bool:
+    def use_pdl(self) -> bool:
         """Whether it may start before the previous kernel ends. Its body must then wait before it touches global memory."""
         return False
 
@@ -127,3 +127,35 @@ def scalar_types(record: type) -> Iterator[str]:
 def flatten(record: tuple[Any, ...]) -> list[Any]:
     """A record's scalars, depth first."""
     return [scalar for value in record for scalar in (flatten(value) if isinstance(value, tuple) else (value,))]
+
+
+class Matrix(NamedTuple):
+    """A tensor `[rows, columns]` whose columns are contiguous."""
+
+    address: Address  # 0: the caller gave none
+    pitch: I64  # bytes between rows
+
+
+class HeadTensor(NamedTuple):
+    """A tensor `[tokens, heads, ...]`. Strides are in bytes; queries and outputs are aligned to 16."""
+
+    address: Address
+    token_stride: I64
+    head_stride: I64
+
+
+class PagedTensor(NamedTuple):
+    """A tensor `[pages, page_size, kv_heads, channels]`. Strides are in bytes; rows are aligned to 8 elements, packed ones to 16 bytes."""
+
+    address: Address
+    page_stride: I64
+    row_stride: I64
+    head_stride: I64
+
+
+class Scales(NamedTuple):
+    """The float32 factors of an int8 or float8 cache."""
+
+    address: Address  # 0: all ones
+    head_stride: I32  # in bytes; both strides are 0 for a single factor
+    channel_stride: I32  # 4 or 0

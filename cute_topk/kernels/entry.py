@@ -46,10 +46,10 @@ def compile_kernel(config: KernelConfig, arch: str, options: str = "") -> bytes:
             grid=(blocks, blocks, 1),
             block=(config.threads, 1, 1),
             cluster=(blocks, 1, 1) if config.clustered else None,
-            smem=config.shared_bytes,
+            smem=config.smem_bytes,
             min_blocks_per_mp=config.blocks_per_sm,
             preferred_smem_carveout=0,  # left out, the DSL asks the driver
-            use_pdl=config.early_launch,
+            use_pdl=config.use_pdl,
         )
 
     parameters = {"blocks": Int32} | kinds

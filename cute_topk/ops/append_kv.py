@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..kernels.append_kv.config import Arguments, Part
+from ..kernels.append_kv.config import Arguments
+from ..kernels.common.arguments import Part
 from ..kernels.contract import Device
 from ..reference import cache as reference
 from ..signatures import AppendKV

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..kernels.attention import config
-from ..kernels.attention.arguments import Arguments, Rows, Scales, Source, Table
-from ..kernels.contract import Column, Device
+from ..kernels.attention.arguments import Arguments, Source
+from ..kernels.common.arguments import PageTable
+from ..kernels.contract import Device, PagedTensor, PerRow, Scales
 from ..reference import attention as reference
 from ..signatures import Attention
 from ..sources import Selected, Window, value_width
@@ -24,8 +25,8 @@ CALL_TENSORS, CALL_OPTIONS = 4, 3
 SOURCE_TENSORS, SOURCE_OPTIONS = 10, 4
 LARGEST_SOFTCAP = 2.0**64  # keeps a score over the cap within float32, and changes no score below 2^52
 
-_NO_COLUMN, _NO_ROWS, _NO_SCALES = Column(0, 0), Rows(0, 0, 0, 0), Scales(0, 0, 0)
-_NO_TABLE = Table(0, 0, 0, 0, 0, _NO_COLUMN)
+_NO_COLUMN, _NO_ROWS, _NO_SCALES = PerRow(0, 0), PagedTensor(0, 0, 0, 0), Scales(0, 0, 0)
+_NO_TABLE = PageTable(0, 0, 0, 0, 0, _NO_COLUMN)
 _NO_SOURCE = Source(0, 0, 0, 0, _NO_COLUMN, _NO_COLUMN, _NO_COLUMN, _NO_TABLE, _NO_ROWS, _NO_ROWS, 0, 0, 0, _NO_SCALES, _NO_SCALES)
 
 
@@ -140,7 +141,9 @@ def _checked_source(source: Selected | Window, tokens: int, device: torch.device
     cache, table = source.cache, source.page_table
     tokens_per_row = checks.page_table(table, source.requests, tokens, device)
     paged = (
-        _NO_TABLE if table is None else Table(table, pitch(table), len(table), table.shape[1], tokens_per_row, integers(source.requests))
+        _NO_TABLE
+        if table is None
+        else PageTable(table, pitch(table), len(table), table.shape[1], tokens_per_row, integers(source.requests))
     )
     pages, page_size = paging(cache)
     return Source(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.attention.arguments import Rows, Scales
+from ..kernels.contract import PagedTensor, Scales
 from ..kernels.formats import PACKED
 from ..signatures import CacheLayout
 from ..sources import KVCache
@@ -106,8 +106,8 @@ def paging(cache: KVCache) -> tuple[int, int]:
     return (pages, page_size) if page_size else (0, 1)
 
 
-def rows_of(tensor: Tensor) -> Rows:
-    return Rows(tensor, *pitches(tensor))
+def rows_of(tensor: Tensor) -> PagedTensor:
+    return PagedTensor(tensor, *pitches(tensor))
 
 
 def scales_of(scale: Tensor | None) -> Scales:

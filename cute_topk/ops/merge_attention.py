@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..kernels.attention.arguments import Heads
-from ..kernels.contract import Device
+from ..kernels.contract import Device, HeadTensor
 from ..kernels.merge_attention.config import VECTOR_BYTES, Arguments, Parts
 from ..reference import attention as reference
 from ..signatures import MergeAttention
@@ -48,7 +47,7 @@ def merge_attention(
 
 
 def _parts_of(tensor: Tensor) -> Parts:
-    return Parts(Heads(tensor, pitch(tensor, 1), pitch(tensor, 2)), pitch(tensor, 0))
+    return Parts(HeadTensor(tensor, pitch(tensor, 1), pitch(tensor, 2)), pitch(tensor, 0))
 
 
 def _plan(device: Device | None, tensors: Sequence[Any], _: Sequence[Any]) -> KernelCall | Callable[[], Any]:

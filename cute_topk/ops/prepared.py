@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import jit
-from ..kernels.attention.arguments import Heads
-from ..kernels.contract import Column, Device, KernelConfig, flatten
+from ..kernels.contract import Device, HeadTensor, KernelConfig, PerRow, flatten
 from .plans import NO_PLAN, is_wide, pitch, remember, without_tensors
 
 VECTOR_BYTES = 16  # no check or kernel asks for more alignment than this
@@ -44,9 +43,9 @@ def nothing() -> None:
     """The work of an empty call."""
 
 
-def integers(tensor: Tensor | None) -> Column:
-    """A `Column` for a planner's record."""
-    return Column(tensor, pitch(tensor) + is_wide(tensor))
+def integers(tensor: Tensor | None) -> PerRow:
+    """A `PerRow` for a planner's record."""
+    return PerRow(tensor, pitch(tensor) + is_wide(tensor))
 
 
 def pitches(tensor: Tensor) -> list[int]:
@@ -54,11 +53,11 @@ def pitches(tensor: Tensor) -> list[int]:
     return [pitch(tensor, dimension) if size > 1 else 0 for dimension, size in enumerate(tensor.shape[:-1])]
 
 
-def heads_of(tensor: Tensor | None) -> Heads:
+def heads_of(tensor: Tensor | None) -> HeadTensor:
     """Of `[tokens, heads]` at any strides, or of `[tokens, heads, channels]`."""
     if tensor is None:
-        return Heads(0, 0, 0)
-    return Heads(tensor, *(pitches(tensor) if tensor.ndim == 3 else (pitch(tensor, 0), pitch(tensor, 1))))
+        return HeadTensor(0, 0, 0)
+    return HeadTensor(tensor, *(pitches(tensor) if tensor.ndim == 3 else (pitch(tensor, 0), pitch(tensor, 1))))
 
 
 def is_aligned(tensor: Tensor, size: int = VECTOR_BYTES) -> bool:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..kernels.operands import Matrix, Windows
+from ..kernels.common.arguments import RowBounds
+from ..kernels.contract import Matrix
 from . import checks
 from .plans import pitch
 from .prepared import integers
@@ -12,7 +13,7 @@ def matrix(tensor: Any) -> Matrix:
     return Matrix(tensor, pitch(tensor))
 
 
-def checked_windows(logits: Any, lens: Any, next_n: Any, compress_ratio: Any, starts: Any, ends: Any) -> Windows:
+def checked_windows(logits: Any, lens: Any, next_n: Any, compress_ratio: Any, starts: Any, ends: Any) -> RowBounds:
     """The record holds tensors, or None, where a kernel wants addresses."""
     checks.tensor("logits", logits, checks.SCORES, ("rows", "width"))
     checks.sizes_fit("logits", logits)
@@ -35,4 +36,4 @@ def checked_windows(logits: Any, lens: Any, next_n: Any, compress_ratio: Any, st
             accepted = f"[{requests}] or [{requests}, {next_n}] for {rows} rows with next_n={next_n}"
             raise ValueError(f"lens must have shape {accepted}, got {list(lens.shape)}")
     draft_step = pitch(lens, 1) if lens is not None and lens.ndim == 2 else -1
-    return Windows(matrix(logits), rows, width, integers(lens), integers(starts), integers(ends), next_n, draft_step, compress_ratio)
+    return RowBounds(matrix(logits), rows, width, integers(lens), integers(starts), integers(ends), next_n, draft_step, compress_ratio)

@@ -6,7 +6,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 def inference(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

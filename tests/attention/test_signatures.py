@@ -37,7 +37,7 @@ def test_the_number_of_kernels(model, arch):
     signature, limits = signature_of(MODELS[model]), LIMITS[arch]
     kernels = signature._variants(limits)
     assert 1 <= len(set(kernels)) == len(kernels) <= MOST_KERNELS
-    assert all(kernel.shared_bytes <= limits.block_shared_bytes for kernel in kernels)
+    assert all(kernel.smem_bytes <= limits.block_smem_bytes for kernel in kernels)
     assert len(AppendKV(dtype=signature.dtype, cache=signature.caches[0])._variants(limits)) == 1
     assert len(MergeAttention(dtype=signature.dtype)._variants(limits)) == 2
     assert len(OnnxPrologue(dtype=signature.dtype)._variants(limits)) == 1

@@ -26,9 +26,9 @@ def test_kernels_ask_only_for_what_the_gpu_has(arch):
         configs = signature._variants(limits)
         assert configs and len(set(configs)) == len(configs), signature
         for config in configs:
-            assert config.shared_bytes <= limits.shared_bytes(config.blocks_per_sm), config
+            assert config.smem_bytes <= limits.smem_bytes(config.blocks_per_sm), config
             assert config.threads <= 1024, config
-            assert limits.clusters or not (config.clustered or config.early_launch), config
+            assert limits.clusters or not (config.clustered or config.use_pdl), config
 
 
 @pytest.mark.compiles

@@ -37,7 +37,7 @@ def test_the_probe_describes_the_gpu(gpu):
     device, properties = jit.device_of(zeros(gpu)), torch.cuda.get_device_properties(gpu)
     assert cute_topk.is_available() and cute_topk.is_available(gpu)
     assert (device.index, device.name, device.sm_count) == (gpu.index, properties.name, properties.multi_processor_count)
-    assert device.limits.block_shared_bytes <= properties.shared_memory_per_block_optin
+    assert device.limits.block_smem_bytes <= properties.shared_memory_per_block_optin
     sizes, counts = zip(*device.waves, strict=True)
     assert list(sizes) == sorted(sizes, reverse=True) and list(counts) == sorted(counts)
     assert device.waves[-1] == (1, device.sm_count)

@@ -3,25 +3,17 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..attention.arguments import Heads, Rows, Scales, Storage
-from ..contract import I32, Column, KernelConfig, Limits
+from ..common.arguments import Part
+from ..contract import I32, KernelConfig, Limits, PerRow
+from ..formats import Storage
 
 THREADS = 128  # a block takes one token, and a thread 8 channels at a time: one pass covers a row of any packed format
-
-
-class Part(NamedTuple):
-    """New rows of K or of V, at any alignment, and where they go."""
-
-    new: Heads
-    rows: Rows
-    scale: Scales
-    channels: I32  # 0: the cache has no such tensor
 
 
 class Arguments(NamedTuple):
     key: Part
     value: Part
-    slots: Column
+    slots: PerRow
     pages: I32
     page_size: I32
     kv_heads: I32
@@ -35,18 +27,18 @@ class AppendConfig(KernelConfig):
     dtype: str  # of the new rows
     format: str
     stored: str  # the dtype of a plain cache
-    early: bool
+    pdl: bool
 
     @property
     def threads(self) -> int:
         return THREADS
 
     @property
-    def early_launch(self) -> bool:
-        return self.early
+    def use_pdl(self) -> bool:
+        return self.pdl
 
 
 def variants(dtype: str, storage: Storage, limits: Limits) -> tuple[AppendConfig]:
     """One kernel serves every width and head count."""
     storage.require_support(limits)
-    return (AppendConfig(dtype, storage.format, storage.dtype, early=limits.clusters),)
+    return (AppendConfig(dtype, storage.format, storage.dtype, pdl=limits.clusters),)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32
 
-from ..primitives.arithmetic import LOG2_E, exp2, log2, pick, reciprocal, tanh, widen
+from ..common.paging import head_address
+from ..primitives.arithmetic import LOG2_E, exp2, log2, rcp, tanh, to_u64, where
 from ..primitives.memory import load_if, store
-from ..primitives.threads import across_lanes
+from ..primitives.threads import reduce_lanes
 from .arguments import Arguments
-from .positions import head_address
 
 LOWEST = -3.4028234663852886e38  # the first `top`: finite, so that a token with nothing to attend to makes no NaN
 LARGE_LOGIT = 2.0**12  # beyond this, how a logit was rounded shows in its weight, so equal scores must all be rounded alike
@@ -29,25 +29,25 @@ class Logits(NamedTuple):
 
 def describe_logits(arguments: Arguments) -> Logits:
     capped = arguments.softcap > 0.0
-    return Logits(capped, arguments.scale * reciprocal(arguments.softcap), pick(capped, arguments.softcap, arguments.scale) * LOG2_E)
+    return Logits(capped, arguments.scale * rcp(arguments.softcap), where(capped, arguments.softcap, arguments.scale) * LOG2_E)
 
 
 def cap(logits: Logits, dots: list[Float32]) -> list[Float32]:
     return [tanh(dot * logits.inner) for dot in dots]
 
 
-def across_quad(value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+def reduce_quad(value: Any, combine: Callable[[Any, Any], Any]) -> Any:
     """Reduce over the four lanes that share a row of a tensor-core fragment."""
-    return across_lanes(value, combine, 4)
+    return reduce_lanes(value, combine, 4)
 
 
 def load_sink(arguments: Arguments, head: Int32, when: Any) -> Float32:
-    return load_if((arguments.sink != 0) & when, arguments.sink + widen(head) * 4, -math.inf, Float32)
+    return load_if((arguments.sink != 0) & when, arguments.sink + to_u64(head) * 4, -math.inf, Float32)
 
 
 def normaliser(top: Float32, total: Float32, sink: Float32) -> Float32:
     """What a head's weighted sum of values is multiplied by."""
-    return pick(total == 0.0, 0.0, reciprocal(total + exp2(sink * LOG2_E - top)))
+    return where(total == 0.0, 0.0, rcp(total + exp2(sink * LOG2_E - top)))
 
 
 def store_lse(arguments: Arguments, token: Int32, head: Int32, top: Float32, total: Float32, when: Any) -> None:

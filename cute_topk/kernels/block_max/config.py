@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..contract import I32, Column, Device, KernelConfig, Limits
-from ..operands import Matrix, Windows
+from ..common.arguments import RowBounds
+from ..contract import I32, Device, KernelConfig, Limits, Matrix, PerRow
 
 OUT_DTYPES = ("float32", "bfloat16", "float16")
 
@@ -17,14 +17,14 @@ LEAST_BLOCKS_PER_ROW = 16  # so that one long row in a large batch is still shar
 
 
 class Arguments(NamedTuple):
-    windows: Windows
+    windows: RowBounds
     block_shift: I32  # log2 of the block size
     keep_last: I32
     skip_up_to: I32
     out: Matrix
     out_dtype: I32  # its place in OUT_DTYPES
     longest: I32  # the most scores of a row that `out` has room for
-    out_lens: Column
+    out_lens: PerRow
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class BlockMaxConfig(KernelConfig):
     arguments = Arguments
 
     dtype: str
-    early: bool
+    pdl: bool
 
     @property
     def threads(self) -> int:
@@ -44,8 +44,8 @@ class BlockMaxConfig(KernelConfig):
         return BLOCKS_PER_SM
 
     @property
-    def early_launch(self) -> bool:
-        return self.early
+    def use_pdl(self) -> bool:
+        return self.pdl
 
     @property
     def score_bytes(self) -> int:
@@ -68,4 +68,4 @@ class BlockMaxConfig(KernelConfig):
 
 def variants(dtype: str, limits: Limits) -> tuple[BlockMaxConfig]:
     """One kernel serves every block size, alignment and output dtype."""
-    return (BlockMaxConfig(dtype, early=limits.clusters),)
+    return (BlockMaxConfig(dtype, pdl=limits.clusters),)

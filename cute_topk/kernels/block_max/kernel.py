@@ -10,12 +10,12 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
+from ..common.row_bounds import row_bounds
 from ..formats import KINDS
-from ..primitives.arithmetic import divide, fmax, pick, smaller
+from ..primitives.arithmetic import divide, fmax, minimum, where
+from ..primitives.convert import pack, unpack
 from ..primitives.memory import load_if, load_words, store, store_narrow
-from ..primitives.mma import pack, unpack
-from ..primitives.threads import admit_next_kernel, await_previous_kernel, from_partner, thread
-from ..windows import row_window
+from ..primitives.threads import pdl_trigger, pdl_wait, shfl_xor, thread
 from .config import OUT_DTYPES, THREADS, VECTOR_BYTES, VECTORS_PER_THREAD, Arguments, BlockMaxConfig
 
 GROUP = 4
@@ -25,19 +25,19 @@ NAN_BITS = 0x7FFF  # in both 16-bit types
 
 @cute.jit
 def block_max(config: BlockMaxConfig, arguments: Arguments) -> None:
-    if const_expr(config.early_launch):
-        await_previous_kernel()
-        admit_next_kernel()
+    if const_expr(config.use_pdl):
+        pdl_wait()
+        pdl_trigger()
     row, turn, _ = cute.arch.block_idx()
-    start, length = row_window(arguments.windows, row)
-    length = smaller(length, arguments.longest)
+    start, length = row_bounds(arguments.windows, row)
+    length = minimum(length, arguments.longest)
     blocks = ((length - 1) >> arguments.block_shift) + 1
     _write_count(arguments, row, blocks, when=(turn == 0) & (thread() == 0))
 
     logits = arguments.windows.logits
     scores = logits.address + Int64(row) * logits.pitch + Int64(start) * config.score_bytes
     aligned = (Int32(scores) & (VECTOR_BYTES - 1)) == 0
-    tiles = pick(blocks > arguments.skip_up_to, divide(length - 1, config.tile_scores) + 1, 0)
+    tiles = where(blocks > arguments.skip_up_to, divide(length - 1, config.tile_scores) + 1, 0)
     for tile in range(turn, tiles, cute.arch.grid_dim()[1]):
         first = tile * config.tile_scores
         maxima = _load_groups(config, scores + Int64(first) * config.score_bytes, length - first, aligned)
@@ -103,11 +103,11 @@ def _join_groups(config: BlockMaxConfig, maxima: Any, block_size: Int32) -> list
 
 
 def _join_within_vectors(maxima: list[Float32], wanted: Boolean) -> list[Float32]:
-    return [value if i % 2 else pick(wanted, fmax(value, maxima[i + 1]), value) for i, value in enumerate(maxima)]
+    return [value if i % 2 else where(wanted, fmax(value, maxima[i + 1]), value) for i, value in enumerate(maxima)]
 
 
 def _join_across_lanes(maxima: list[Float32], per_vector: int, distance: int) -> list[Float32]:
-    return [value if i % per_vector else fmax(value, from_partner(value, distance)) for i, value in enumerate(maxima)]
+    return [value if i % per_vector else fmax(value, shfl_xor(value, distance)) for i, value in enumerate(maxima)]
 
 
 @cute.jit
@@ -125,10 +125,10 @@ def _write_blocks(config: BlockMaxConfig, arguments: Arguments, maxima: Any, row
 def _write_groups(config: BlockMaxConfig, arguments: Arguments, maxima: Any, row: Int32, position: Int32, blocks: Int32) -> None:
     """One group of each vector, the first at `position`. They are whole blocks apart, so all of them begin a block or none does."""
     block = position >> arguments.block_shift
-    left = pick(block << arguments.block_shift == position, blocks - block, 0)
-    forced = pick(arguments.keep_last != 0, left - 1, -1)
+    left = where(block << arguments.block_shift == position, blocks - block, 0)
+    forced = where(arguments.keep_last != 0, left - 1, -1)
     step = Int32(THREADS * config.vector_scores) >> arguments.block_shift
-    values = [pick(step * vector == forced, math.inf, maximum) for vector, maximum in enumerate(maxima)]
+    values = [where(step * vector == forced, math.inf, value) for vector, value in enumerate(maxima)]
     target = arguments.out.address + Int64(row) * arguments.out.pitch
     for number in range_constexpr(len(OUT_DTYPES)):
         if arguments.out_dtype == number:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..attention.arguments import Heads
-from ..contract import I32, I64, Address, KernelConfig, Limits
+from ..contract import I32, I64, Address, HeadTensor, KernelConfig, Limits
 
 THREADS = 128
 VECTOR_BYTES = 16
@@ -14,7 +13,7 @@ LARGEST_GRID_Y = 65535
 class Parts(NamedTuple):
     """A tensor `[parts, tokens, heads, ...]`."""
 
-    first: Heads
+    first: HeadTensor
     stride: I64  # in bytes
 
 
@@ -25,8 +24,8 @@ class Arguments(NamedTuple):
     heads: I32
     value_dim: I32
     sink: Address  # contiguous float32; 0: none
-    out: Heads
-    lse: Heads  # address 0: not wanted
+    out: HeadTensor
+    lse: HeadTensor  # address 0: not wanted
 
 
 @dataclass(frozen=True)
@@ -36,15 +35,15 @@ class MergeConfig(KernelConfig):
 
     dtype: str
     vectors: bool  # whether every row is made of whole, aligned vectors
-    early: bool
+    pdl: bool
 
     @property
     def threads(self) -> int:
         return THREADS
 
     @property
-    def early_launch(self) -> bool:
-        return self.early
+    def use_pdl(self) -> bool:
+        return self.pdl
 
     @property
     def element_bytes(self) -> int:
@@ -62,4 +61,4 @@ class MergeConfig(KernelConfig):
 
 def variants(dtype: str, limits: Limits) -> tuple[MergeConfig, MergeConfig]:
     """The kernel for aligned rows, and the one for all others."""
-    return MergeConfig(dtype, vectors=True, early=limits.clusters), MergeConfig(dtype, vectors=False, early=limits.clusters)
+    return MergeConfig(dtype, vectors=True, pdl=limits.clusters), MergeConfig(dtype, vectors=False, pdl=limits.clusters)

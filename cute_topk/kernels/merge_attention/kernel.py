@@ -6,11 +6,11 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from ..append_kv.vectors import to_floats, to_words
-from ..attention.positions import head_address
-from ..primitives.arithmetic import LOG2_E, divide, exp2, fmax, log2, magnitude, pick, reciprocal, smaller, widen
+from ..common.paging import head_address
+from ..common.vectors import to_floats, to_words
+from ..primitives.arithmetic import LOG2_E, divide, exp2, fabs, fmax, log2, minimum, rcp, to_u64, where
 from ..primitives.memory import load, load_if, load_words, store, store_narrow
-from ..primitives.threads import admit_next_kernel, await_previous_kernel, thread
+from ..primitives.threads import pdl_trigger, pdl_wait, thread
 from .config import THREADS, Arguments, MergeConfig
 
 PARTS_IN_FLIGHT = 4  # loaded together, so that a typical merge waits for memory once or twice
@@ -19,23 +19,23 @@ LOWEST = -3.4028234663852886e38  # the maximum of no parts; -inf would give -inf
 
 @cute.jit
 def merge_attention(config: MergeConfig, arguments: Arguments) -> None:
-    if const_expr(config.early_launch):
-        await_previous_kernel()
-        admit_next_kernel()
+    if const_expr(config.use_pdl):
+        pdl_wait()
+        pdl_trigger()
     token, turn, _ = cute.arch.block_idx()
     per_head = divide(arguments.value_dim, config.channels)
     for share in range(turn * THREADS + thread(), arguments.heads * per_head, cute.arch.grid_dim()[1] * THREADS):
         head = divide(share, per_head)
-        offset = widen(share - head * per_head) * (config.channels * config.element_bytes)
+        offset = to_u64(share - head * per_head) * (config.channels * config.element_bytes)
         outs, lses = head_address(arguments.outs.first, token, head) + offset, head_address(arguments.lses.first, token, head)
-        sink = load_if(arguments.sink != 0, arguments.sink + widen(head) * 4, -math.inf, Float32)
-        maximum, total, sums = Float32(LOWEST), Float32(0.0), [Float32(0.0)] * config.channels
+        sink = load_if(arguments.sink != 0, arguments.sink + to_u64(head) * 4, -math.inf, Float32)
+        row_max, row_sum, sums = Float32(LOWEST), Float32(0.0), [Float32(0.0)] * config.channels
         for first in range(0, arguments.parts, PARTS_IN_FLIGHT):
-            maximum, total, sums = _add_parts(config, arguments, outs, lses, first, maximum, total, sums)
-        factor = pick(total == 0.0, 0.0, reciprocal(total + exp2((sink - maximum) * LOG2_E)))
+            row_max, row_sum, sums = _add_parts(config, arguments, outs, lses, first, row_max, row_sum, sums)
+        factor = where(row_sum == 0.0, 0.0, rcp(row_sum + exp2((sink - row_max) * LOG2_E)))
         _store_channels(config, head_address(arguments.out, token, head) + offset, sums, factor)
         wanted = (arguments.lse.address != 0) & (offset == 0)
-        store(head_address(arguments.lse, token, head), maximum + log2(total) * math.log(2), when=wanted)
+        store(head_address(arguments.lse, token, head), row_max + log2(row_sum) * math.log(2), when=wanted)
 
 
 def _load_channels(config: MergeConfig, address: Int64) -> list[Float32]:
@@ -56,21 +56,21 @@ def _store_channels(config: MergeConfig, address: Int64, sums: list[Float32], fa
 
 def _load_part(config: MergeConfig, arguments: Arguments, outs: Int64, lses: Int64, part: Int32) -> tuple[Boolean, Float32, list[Float32]]:
     """Whether a part is empty or past the last, then its lse and channels."""
-    existing = widen(smaller(part, arguments.parts - 1))
+    existing = to_u64(minimum(part, arguments.parts - 1))
     lse, values = load(lses + existing * arguments.lses.stride, Float32), _load_channels(config, outs + existing * arguments.outs.stride)
-    empty = (part >= arguments.parts) | (magnitude(lse) == math.inf)
-    return empty, pick(empty, -math.inf, lse), values
+    empty = (part >= arguments.parts) | (fabs(lse) == math.inf)
+    return empty, where(empty, -math.inf, lse), values
 
 
 def _add_parts(
-    config: MergeConfig, arguments: Arguments, outs: Int64, lses: Int64, first: Int32, maximum: Float32, total: Float32, sums: Any
+    config: MergeConfig, arguments: Arguments, outs: Int64, lses: Int64, first: Int32, row_max: Float32, row_sum: Float32, sums: Any
 ) -> tuple[Float32, Float32, list[Float32]]:
-    """`total` and `sums` are relative to exp(maximum), before and after."""
+    """`row_sum` and `sums` are relative to exp(maximum), before and after."""
     parts = [_load_part(config, arguments, outs, lses, first + i) for i in range(PARTS_IN_FLIGHT)]
-    highest = reduce(fmax, (lse for _, lse, _ in parts), maximum)
-    decay = exp2((maximum - highest) * LOG2_E)
-    total, sums = total * decay, [value * decay for value in sums]
+    new_max = reduce(fmax, (lse for _, lse, _ in parts), row_max)
+    decay = exp2((row_max - new_max) * LOG2_E)
+    row_sum, sums = row_sum * decay, [value * decay for value in sums]
     for empty, lse, values in parts:
-        weight = exp2((lse - highest) * LOG2_E)
-        total, sums = total + weight, [old + weight * pick(empty, 0.0, value) for old, value in zip(sums, values, strict=True)]
-    return highest, total, sums
+        weight = exp2((lse - new_max) * LOG2_E)
+        row_sum, sums = row_sum + weight, [old + weight * where(empty, 0.0, value) for old, value in zip(sums, values, strict=True)]
+    return new_max, row_sum, sums

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from ..append_kv.config import Part
-from ..attention.arguments import Heads
-from ..contract import F32, I32, I64, Address, Column, KernelConfig, Limits
+from ..common.arguments import Part
+from ..contract import F32, I32, I64, Address, HeadTensor, KernelConfig, Limits, PerRow
 
 THREADS = 128
 WARPS = THREADS // 32  # each takes one head of Q, K or V at a time
@@ -27,9 +26,9 @@ class Batch(NamedTuple):
 
     tokens: I32
     requests: I32
-    cumulative: Column
-    past: Column
-    slot_mapping: Column
+    cumulative: PerRow
+    past: PerRow
+    slot_mapping: PerRow
     table: Address
     table_stride: I64  # in bytes
     capacity: I32  # positions that a row of the table covers
@@ -68,7 +67,7 @@ class Visibility(NamedTuple):
 
     causal: I32
     window: I64  # its size; 0: none
-    auxiliary_lengths: Column  # absent: the selection is from the main cache
+    auxiliary_lengths: PerRow  # absent: the selection is from the main cache
     bounds: Address
 
 
@@ -77,7 +76,7 @@ class Redirection(NamedTuple):
 
     indices: Address
     index_stride: I64  # in bytes
-    counts: Column
+    counts: PerRow
     k: I32
     selected_slots: Address  # contiguous int32 [tokens, k]; 0: not wanted
     window_slots: Address  # int32; for each request in turn, all the positions in its tokens' windows. 0: not wanted
@@ -85,8 +84,8 @@ class Redirection(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    query: Heads
-    new_query: Heads
+    query: HeadTensor
+    new_query: HeadTensor
     key: Part
     value: Part
     heads: I32
@@ -107,15 +106,15 @@ class PrologueConfig(KernelConfig):
 
     dtype: str
     stored: str  # the cache's dtype
-    early: bool
+    pdl: bool
 
     @property
     def threads(self) -> int:
         return THREADS
 
     @property
-    def early_launch(self) -> bool:
-        return self.early
+    def use_pdl(self) -> bool:
+        return self.pdl
 
 
 def blocks_per_token(rows: int, slots: int) -> int:
@@ -124,4 +123,4 @@ def blocks_per_token(rows: int, slots: int) -> int:
 
 
 def variants(dtype: str, stored: str, limits: Limits) -> tuple[PrologueConfig]:
-    return (PrologueConfig(dtype, stored, early=limits.clusters),)
+    return (PrologueConfig(dtype, stored, pdl=limits.clusters),)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from ..append_kv.vectors import CHANNELS, load_vector, to_floats, to_words
-from ..primitives.arithmetic import below, clamp, pick, reciprocal, square_root, widen
+from ..common.vectors import CHANNELS, load_vector, to_floats, to_words
+from ..primitives.arithmetic import clamp, in_range, rcp, sqrt, to_u64, where
 from ..primitives.memory import load_if
-from ..primitives.threads import across_lanes, lane
+from ..primitives.threads import lane, reduce_lanes
 from .config import Transform
 
 WARP_CHANNELS = 32 * CHANNELS
@@ -24,7 +24,7 @@ class Head(NamedTuple):
 
 
 def _load_channel(dtype: str, row: Int64, channel: Int32, when: Boolean) -> Float32:
-    return to_floats(dtype, [load_if(when, row + widen(channel) * 2, 0, element="u16")])[0]
+    return to_floats(dtype, [load_if(when, row + to_u64(channel) * 2, 0, element="u16")])[0]
 
 
 def _squares(dtype: str, address: Int64) -> Float32:
@@ -34,9 +34,9 @@ def _squares(dtype: str, address: Int64) -> Float32:
 @cute.jit
 def norm_factor(dtype: str, transform: Transform, address: Int64, channels: Int32, wanted: Boolean) -> Float32:
     total = Float32(0.0)
-    for channel in range(lane() * CHANNELS, pick(wanted, channels, 0), WARP_CHANNELS):
-        total += _squares(dtype, address + widen(channel) * 2)
-    return reciprocal(square_root(across_lanes(total, add, 32) * reciprocal(Float32(channels)) + transform.epsilon))
+    for channel in range(lane() * CHANNELS, where(wanted, channels, 0), WARP_CHANNELS):
+        total += _squares(dtype, address + to_u64(channel) * 2)
+    return rcp(sqrt(reduce_lanes(total, add, 32) * rcp(Float32(channels)) + transform.epsilon))
 
 
 def _normalise(dtype: str, head: Head, values: list[Float32], weights: list[Float32]) -> list[Int32]:
@@ -51,17 +51,17 @@ def _rotate(dtype: str, transform: Transform, head: Head, position: Int64, first
     turns, partners, weights = [], [], []
     for i in range(CHANNELS):
         place = first + i - transform.offset
-        turned = below(place, 2 * transform.half)
-        second = pick(interleaved, place & 1, pick(place >= transform.half, 1, 0))  # of its pair
-        angle = pick(interleaved, place >> 1, place - second * transform.half)
-        partner = first + i + (1 - 2 * second) * pick(interleaved, 1, transform.half)
+        turned = in_range(place, 2 * transform.half)
+        second = where(interleaved, place & 1, where(place >= transform.half, 1, 0))  # of its pair
+        angle = where(interleaved, place >> 1, place - second * transform.half)
+        partner = first + i + (1 - 2 * second) * where(interleaved, 1, transform.half)
         turns.append((turned, second, _load_channel(dtype, cos, angle, turned), _load_channel(dtype, sin, angle, turned)))
         partners.append(_load_channel(dtype, head.address, partner, turned))
         weights.append(_load_channel(dtype, head.weight, partner, turned & normed))
     normalised = to_floats(dtype, _normalise(dtype, head, partners, weights))
-    partners = [pick(normed, new, old) for new, old in zip(normalised, partners, strict=True)]
+    partners = [where(normed, new, old) for new, old in zip(normalised, partners, strict=True)]
     values = [
-        pick(turned, value * cosine + partner * pick(second != 0, sine, -sine), value)
+        where(turned, value * cosine + partner * where(second != 0, sine, -sine), value)
         for value, partner, (turned, second, cosine, sine) in zip(to_floats(dtype, words), partners, turns, strict=True)
     ]
     return to_words(dtype, values)
@@ -70,9 +70,9 @@ def _rotate(dtype: str, transform: Transform, head: Head, position: Int64, first
 @cute.jit
 def transformed_vector(dtype: str, transform: Transform, head: Head, position: Int64, channel: Int32) -> list[Int32]:
     """Each of the two steps rounds to `dtype`. With neither, the bits are untouched."""
-    words = load_vector(head.address + widen(channel) * 2)
+    words = load_vector(head.address + to_u64(channel) * 2)
     if head.weight != 0:
-        words = _normalise(dtype, head, to_floats(dtype, words), to_floats(dtype, load_vector(head.weight + widen(channel) * 2)))
-    if head.rotated & below(channel - transform.offset, 2 * transform.half):
+        words = _normalise(dtype, head, to_floats(dtype, words), to_floats(dtype, load_vector(head.weight + to_u64(channel) * 2)))
+    if head.rotated & in_range(channel - transform.offset, 2 * transform.half):
         words = _rotate(dtype, transform, head, position, channel, words)
     return words

@@ -1,10 +1,10 @@
 """Scalar arithmetic that the DSL's operators lack, or would make slow: they divide and shift as signed, and round down."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from .asm import compute
 
@@ -12,26 +12,26 @@ INT_MIN, INT_MAX = -(1 << 31), (1 << 31) - 1
 LOG2_E = math.log2(math.e)
 
 
-def pick(condition: Boolean, yes: Any, no: Any) -> Any:
+def where(condition: Boolean, yes: Any, no: Any) -> Any:
     """`yes if condition else no` without a branch. Python numbers take the other side's type."""
     literal = Float32 if isinstance(yes, float) or isinstance(no, float) else Int32
     kind = next((type(value) for value in (yes, no) if not isinstance(value, int | float)), literal)
     return kind(cutlass.select_(condition, kind(yes), kind(no)))
 
 
-def smaller(a: Any, b: Any) -> Any:
-    return pick(a < b, a, b)
+def minimum(a: Any, b: Any) -> Any:
+    return where(a < b, a, b)
 
 
-def larger(a: Any, b: Any) -> Any:
-    return pick(a > b, a, b)
+def maximum(a: Any, b: Any) -> Any:
+    return where(a > b, a, b)
 
 
 def clamp(value: Any, low: Any, high: Any) -> Any:
-    return smaller(larger(value, low), high)
+    return minimum(maximum(value, low), high)
 
 
-def below(value: Any, limit: Any) -> Boolean:
+def in_range(value: Any, limit: Any) -> Boolean:
     """0 <= value < limit in one comparison, for a limit that is not negative."""
     return Uint32(value) < Uint32(limit)
 
@@ -48,7 +48,7 @@ def divide(a: Any, b: Any) -> Int32:
 
 def divide_small(a: Int32, b: Int32) -> Int32:
     """`divide` for numbers below 2^21, in a third of the time."""
-    return Int32((Float32(a) + 0.5) * reciprocal(Float32(b)))
+    return Int32((Float32(a) + 0.5) * rcp(Float32(b)))
 
 
 def remainder(a: Any, b: Any) -> Int32:
@@ -56,30 +56,30 @@ def remainder(a: Any, b: Any) -> Int32:
     return Int32(Uint32(a) % Uint32(b))
 
 
-def multiply_high(a: Any, b: Any) -> Int32:
+def mul_hi(a: Any, b: Any) -> Int32:
     """The upper half of an unsigned 32-bit product."""
     return compute("mul.hi.u32 $0, $1, $2;", a, b)
 
 
-def widen(value: Any) -> Int64:
+def to_u64(value: Any) -> Int64:
     """An unsigned 32-bit number as 64 bits."""
     return Int64(Uint32(value))
 
 
-def top_bit(value: Int32) -> Int32:
+def bfind(value: Int32) -> Int32:
     """The number of the highest set bit; -1 for zero."""
     return compute("bfind.u32 $0, $1;", value)
 
 
-def count_bits(value: Int32) -> Int32:
+def popc(value: Int32) -> Int32:
     return compute("popc.b32 $0, $1;", value)
 
 
-def reciprocal(value: Float32) -> Float32:
+def rcp(value: Float32) -> Float32:
     return compute("rcp.approx.ftz.f32 $0, $1;", value, kind=Float32)
 
 
-def square_root(value: Float32) -> Float32:
+def sqrt(value: Float32) -> Float32:
     return compute("sqrt.approx.ftz.f32 $0, $1;", value, kind=Float32)
 
 
@@ -105,7 +105,7 @@ def tanh(value: Float32) -> Float32:
     """Within about 1e-6 of the result, near zero too. A softcap multiplies the error, and the hardware's own tanh errs by 5e-4."""
     square = value * value
     series = value * fma(square, fma(square, fma(square, -17 / 315, 2 / 15), -1 / 3), 1.0)
-    return pick(square < 1 / 16, series, 1.0 - 2.0 * reciprocal(exp2(value * (2 * LOG2_E)) + 1.0))
+    return where(square < 1 / 16, series, 1.0 - 2.0 * rcp(exp2(value * (2 * LOG2_E)) + 1.0))
 
 
 def fma(a: Any, b: Any, c: Any) -> Float32:
@@ -117,17 +117,17 @@ def join_words(low: Any, high: Any) -> Int64:
     return compute("mov.b64 $0, {$1, $2};", low, high, kind=Int64)
 
 
-def top_bit_wide(value: Int64) -> Int32:
-    """`top_bit` of an unsigned 64-bit number."""
+def bfind_wide(value: Int64) -> Int32:
+    """`bfind` of an unsigned 64-bit number."""
     return compute("bfind.u64 $0, $1;", value)
 
 
-def multiply_add_down(a: Any, b: Any, c: Any) -> Float32:
+def fma_rm(a: Any, b: Any, c: Any) -> Float32:
     """a * b + c, rounded once and towards -inf. A NaN comes out with its sign bit clear."""
     return compute("fma.rm.f32 $0, $1, $2, $3;", a, b, c, kind=Float32)
 
 
-def magnitude(value: Float32) -> Float32:
+def fabs(value: Float32) -> Float32:
     return compute("abs.f32 $0, $1;", value, kind=Float32)
 
 
@@ -136,6 +136,47 @@ def clamp_plainly(value: Int32, low: Any, high: Any) -> Int32:
     return compute("max.s32 $0, $1, $2; min.s32 $0, $0, $3;", value, low, high)
 
 
-def multiply_add(a: Int32, b: Any, c: Any) -> Int32:
+def mad_lo(a: Int32, b: Any, c: Any) -> Int32:
     """Wrapping, and in one instruction of the pipeline that integer code leaves idle."""
     return compute("mad.lo.s32 $0, $1, $2, $3;", a, b, c)
+
+
+def rcp_rn(value: Float32) -> Float32:
+    return compute("rcp.rn.f32 $0, $1;", value, kind=Float32)
+
+
+def mul_rn(a: Float32, b: Float32) -> Float32:
+    """Rounded once, never fused into a neighbouring sum."""
+    return compute("mul.rn.f32 $0, $1, $2;", a, b, kind=Float32)
+
+
+class Divisor(NamedTuple):
+    """A run-time divisor, prepared so that dividing by it takes five instructions and no branch, power of two or not."""
+
+    value: Int32
+    inverse: Int32  # (2^32 - 1) // value
+
+
+@cute.jit
+def divisor(value: Int32) -> Divisor:
+    """Zero, which an absent source holds, counts as one. A division takes 200 cycles, so powers of two go round it."""
+    value = maximum(value, 1)
+    inverse = shift_right(Int32(-1), bfind(value))
+    if value & (value - 1) != 0:
+        inverse = divide(Int32(-1), value)
+    return Divisor(value, inverse)
+
+
+def fast_divmod(number: Int32, by: Divisor) -> tuple[Int32, Int32]:
+    """Quotient and remainder of an unsigned number. The first estimate is never high, and low by at most one."""
+    quotient = mul_hi(number, by.inverse)
+    remainder = number - quotient * by.value
+    exact = in_range(remainder, by.value)
+    return where(exact, quotient, quotient + 1), where(exact, remainder, remainder - by.value)
+
+
+def where_record(condition: Boolean, yes: Any, no: Any) -> Any:
+    """One of two records of the same type, such as two sources' `Entries` or `PagedTensor`, field by field and without a branch."""
+    if isinstance(yes, tuple):
+        return type(yes)(*(where_record(condition, a, b) for a, b in zip(yes, no, strict=True)))
+    return where(condition, yes, no)

@@ -52,3 +52,22 @@ def as_float(bits: Int32) -> Float32:
 
 def as_bits(value: Float32) -> Int32:
     return Int32(llvm.bitcast(Int32.mlir_type, _typed(value).ir_value()))
+
+
+class Fixed:
+    """An object that never changes once made.
+
+    The DSL assumes that calling a method changes its object, and tries to carry that through the enclosing branch or loop.
+    This tells it that there is nothing to carry.
+    """
+
+    def __extract_mlir_values__(self) -> list[Any]:
+        return []
+
+    def __new_from_mlir_values__(self, values: list[Any]) -> Any:
+        return self
+
+
+def pin(values: Sequence[Any]) -> list[Any]:
+    """The same values. The compiler moves no use of them above this point, and none of the work behind them below it."""
+    return statement("", *values, results=[type(value) for value in values], tied=len(values))

@@ -15,68 +15,68 @@ def cluster_size() -> Int32:
     return compute("mov.u32 $0, %cluster_nctarank;")
 
 
-def in_block(address: Int32, rank: Any) -> Int32:
+def mapa(address: Int32, rank: Any) -> Int32:
     """The same place in the shared memory of another block of the cluster."""
     return compute("mapa.shared::cluster.u32 $0, $1, $2;", address, rank)
 
 
-def make_barrier(barrier: Int32, arrivals: Any, when: Any = None) -> None:
+def mbarrier_init(barrier: Int32, arrivals: Any, when: Any = None) -> None:
     statement("mbarrier.init.shared::cta.b64 [$0], $1;", barrier, arrivals, when=when)
 
 
-def publish_barriers() -> None:
-    """Order this thread's `make_barrier`s before its next `arrive_in_cluster`, at less cost than a full release."""
+def fence_mbarrier_init() -> None:
+    """Order this thread's `mbarrier_init`s before its next `cluster_arrive`, at less cost than a full release."""
     statement("fence.mbarrier_init.release.cluster;")
 
 
-def arrive_in_cluster(order: str = "relaxed") -> None:
+def cluster_arrive(order: str = "relaxed") -> None:
     """The hardware does not wait here, but compute-sanitizer's memcheck does: no warp may need another to get past this first."""
     statement(f"barrier.cluster.arrive.{order}.aligned;")
 
 
-def await_cluster() -> None:
+def cluster_wait() -> None:
     """Wait until every thread of the cluster has arrived or ended."""
     statement("barrier.cluster.wait.acquire.aligned;")
 
 
-def arrive(barrier: Int32, when: Any = None) -> None:
+def mbarrier_arrive(barrier: Int32, when: Any = None) -> None:
     statement("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=when)
 
 
-def expect_bytes(barrier: Int32, size: Any, when: Any = None) -> None:
+def mbarrier_arrive_expect_tx(barrier: Int32, size: Any, when: Any = None) -> None:
     """Arrive at one of this block's barriers, and make it wait for this many more bytes."""
     statement("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, size, when=when)
 
 
-def arrive_in_block(barrier: Int32, when: Any = None) -> None:
-    """`arrive` at a barrier that `in_block` gave. It orders no access to memory."""
+def mbarrier_arrive_remote(barrier: Int32, when: Any = None) -> None:
+    """`mbarrier_arrive` at a barrier that `mapa` gave. It orders no access to memory."""
     statement("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$0];", barrier, when=when)
 
 
-def release_shared_memory() -> None:
+def fence_release_smem() -> None:
     """Make a relaxed arrival that follows release this block's shared memory, at far less cost than releasing global memory too."""
     statement("fence.release.sync_restrict::shared::cta.cluster;")
 
 
-def await_barrier(barrier: Int32, parity: Any = 0, scope: str = "cta") -> None:
+def mbarrier_wait(barrier: Int32, parity: Any = 0, scope: str = "cta") -> None:
     """Wait for the end of the phase with this parity. The scope is `cluster` if other blocks sent the data."""
     test = f"mbarrier.try_wait.parity.acquire.{scope}.shared::cta.b64 done, [$0], $1;"
     statement(f"{{ .reg .pred done; again: {test} @!done bra again; }}", barrier, parity)
 
 
-def has_ended(barrier: Int32, parity: Any) -> Boolean:
-    """Whether `await_barrier` would return at once."""
+def mbarrier_test(barrier: Int32, parity: Any) -> Boolean:
+    """Whether `mbarrier_wait` would return at once."""
     return statement("mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;", barrier, parity, results=[Boolean])[0]
 
 
-def send(target: Int32, barrier: Int32, *words: Any, when: Any = None) -> None:
-    """Store 1, 2 or 4 words into a block of the cluster, and count their bytes on its barrier. Both come from `in_block`."""
+def st_async(target: Int32, barrier: Int32, *words: Any, when: Any = None) -> None:
+    """Store 1, 2 or 4 words into a block of the cluster, and count their bytes on its barrier. Both come from `mapa`."""
     shape = "b32" if len(words) == 1 else f"v{len(words)}.b32"
     text = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{shape} [$0], {registers(2, len(words))}, [$1];"
     statement(text, target, barrier, *words, when=when)
 
 
-def copy_bulk(target: Int32, source: Int64, size: Any, barrier: Int32, when: Any = None) -> None:
+def cp_async_bulk(target: Int32, source: Int64, size: Any, barrier: Int32, when: Any = None) -> None:
     """Start copying a multiple of 16 aligned bytes to shared memory, and count them on a barrier."""
     text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
     statement(text, target, source, size, barrier, when=when)
@@ -87,23 +87,23 @@ def prefetch_bulk(source: Int64, size: Any, when: Any = None) -> None:
     statement("cp.async.bulk.prefetch.L2.global [$0], $1;", source, size, when=when)
 
 
-def cluster_number() -> Int32:
+def cluster_id() -> Int32:
     """Along x."""
     return compute("mov.u32 $0, %clusterid.x;")
 
 
-def expect_copies(barrier: Int32) -> None:
-    """Make a barrier's phase wait for the `copy_async`s that this thread has started. It does not count as an arrival."""
+def cp_async_mbarrier_arrive(barrier: Int32) -> None:
+    """Make a barrier's phase wait for the `cp_async`s that this thread has started. It does not count as an arrival."""
     statement("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
 
 
-def arrive_after_copies(barrier: Int32) -> None:
-    """Make one of the barrier's expected arrivals once all of this thread's earlier `copy_async`s have landed."""
+def cp_async_mbarrier_arrive_noinc(barrier: Int32) -> None:
+    """Make one of the barrier's expected arrivals once all of this thread's earlier `cp_async`s have landed."""
     statement("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
 
 
-def load_from_block(when: Any, address: Int32, otherwise: list[Any]) -> list[Any]:
-    """1, 2 or 4 words from an address that `in_block` gave; `otherwise`, and no access, unless `when`."""
+def ld_dsmem(when: Any, address: Int32, otherwise: list[Any]) -> list[Any]:
+    """1, 2 or 4 words from an address that `mapa` gave; `otherwise`, and no access, unless `when`."""
     count = len(otherwise)
     text = f"ld.shared::cluster.{'b32' if count == 1 else f'v{count}.b32'} {registers(0, count)}, [${2 * count}];"
     return statement(text, *otherwise, address, results=[type(word) for word in otherwise], tied=count, when=when)

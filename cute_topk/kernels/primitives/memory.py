@@ -4,8 +4,8 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from ..contract import Column
-from .arithmetic import INT_MAX, INT_MIN, clamp, join_words, pick
+from ..contract import PerRow
+from .arithmetic import INT_MAX, INT_MIN, clamp, join_words, where
 from .asm import registers, statement
 
 
@@ -17,7 +17,7 @@ def _words(count: int) -> str:
     return "b32" if count == 1 else f"v{count}.b32"
 
 
-def shared_base() -> Int32:
+def smem_base() -> Int32:
     """The address of the block's dynamic shared memory, aligned to 1,024 bytes."""
     return Int32(cute.arch.get_dyn_smem(Int32, 1024).toint())
 
@@ -48,39 +48,39 @@ def store_narrow(address: Any, word: Int32, bits: int, when: Any = None) -> None
     statement(f"st.{_space(address)}.u{bits} [$0], $1;", address, word, when=when)
 
 
-def load_column(column: Column, row: Any, otherwise: Any = 0, when: Any = True) -> Int32:
+def load_per_row(column: PerRow, row: Any, otherwise: Any = 0, when: Any = True) -> Int32:
     """A row's integer, saturated to 32 bits; `otherwise` where there is no such column, or not `when`."""
-    return Int32(clamp(load_wide_column(column, row, otherwise, when), Int64(INT_MIN), Int64(INT_MAX)))
+    return Int32(clamp(load_per_row_wide(column, row, otherwise, when), Int64(INT_MIN), Int64(INT_MAX)))
 
 
-def load_wide_column(column: Column, row: Any, otherwise: Any = 0, when: Any = True) -> Int64:
+def load_per_row_wide(column: PerRow, row: Any, otherwise: Any = 0, when: Any = True) -> Int64:
     """A row's integer in full."""
     address, present = column.address + Int64(row) * (column.step & -2), (column.address != 0) & when
     wide = (Int32(column.step) & 1) != 0
     low, high = load_if(present, address, otherwise), load_if(present & wide, address + 4, 0)
-    return join_words(low, pick(present & wide, high, low >> 31))
+    return join_words(low, where(present & wide, high, low >> 31))
 
 
-def fetch_add(address: Int32, amount: Any, when: Any = None) -> Int32:
+def atomic_add(address: Int32, amount: Any, when: Any = None) -> Int32:
     """Add to a shared counter; returns what it was, or anything if not `when`."""
     return statement("atom.relaxed.cta.shared.add.s32 $0, [$1], $2;", address, amount, results=[Int32], when=when)[0]
 
 
-def reduce_into(address: Int32, value: Any, operation: str = "add.u32") -> None:
+def red_shared(address: Int32, value: Any, operation: str = "add.u32") -> None:
     """Combine a value into a shared word."""
     statement(f"red.relaxed.cta.shared.{operation} [$0], $1;", address, value)
 
 
-def copy_async(target: Int32, source: Int64, when: Any = None) -> None:
+def cp_async(target: Int32, source: Int64, when: Any = None) -> None:
     """Start copying 16 aligned bytes to shared memory, past the L1 cache."""
     statement("cp.async.cg.shared.global [$0], [$1], 16;", target, source, when=when)
 
 
-def commit_copies() -> None:
+def cp_async_commit() -> None:
     statement("cp.async.commit_group;")
 
 
-def await_copies(pending: int = 0) -> None:
+def cp_async_wait(pending: int = 0) -> None:
     """Wait until at most this many of the thread's latest groups of copies are still under way."""
     statement(f"cp.async.wait_group {pending};")
 
@@ -90,10 +90,10 @@ def prefetch(address: Int64, when: Any = None) -> None:
     statement("prefetch.global.L2 [$0];", address, when=when)
 
 
-def copy_or_zero(target: Int32, source: Int64, present: Any, size: int = 16, when: Any = None) -> None:
+def cp_async_zfill(target: Int32, source: Int64, present: Any, size: int = 16, when: Any = None) -> None:
     """Start copying 4, 8 or 16 aligned bytes to shared memory. Unless `present`, it reads nothing and writes zeros."""
     text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
-    statement(text, target, source, pick(present, size, 0), when=when)
+    statement(text, target, source, where(present, size, 0), when=when)
 
 
 def load_words_if(when: Any, address: Any, count: int) -> list[Int32]:
@@ -102,17 +102,17 @@ def load_words_if(when: Any, address: Any, count: int) -> list[Int32]:
     return statement(text, *[0] * count, address, results=[Int32] * count, tied=count, when=when)
 
 
-def copy_part_async(target: Int32, source: Int64, size: Int32) -> None:
+def cp_async_partial(target: Int32, source: Int64, size: Int32) -> None:
     """Start copying the first bytes of an aligned 16, if any. The rest is not read."""
     statement("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, size, when=size > 0)
 
 
-def fetch_add_global(address: Int64, amount: Int64, order: str) -> Int64:
+def atomic_add_global(address: Int64, amount: Int64, order: str) -> Int64:
     """Add to a 64-bit counter that the whole GPU shares; returns what it was."""
     return statement(f"atom.{order}.gpu.global.add.u64 $0, [$1], $2;", address, amount, results=[Int64])[0]
 
 
-def set_bits(address: Any, bits: Any, when: Any = None) -> None:
+def red_or(address: Any, bits: Any, when: Any = None) -> None:
     statement(f"red.relaxed.gpu.{_space(address)}.or.b32 [$0], $1;", address, bits, when=when)
 
 
@@ -120,8 +120,8 @@ def read_clock() -> Int32:
     return statement("mov.u32 $0, %clock;", results=[Int32])[0]
 
 
-def copy_sparse_async(target: Int32, source: Int64) -> None:
-    """`copy_async` for scattered places: a miss fetches 64 bytes into the L2 cache, not 128."""
+def cp_async_64b(target: Int32, source: Int64) -> None:
+    """`cp_async` for scattered places: a miss fetches 64 bytes into the L2 cache, not 128."""
     statement("cp.async.cg.shared.global.L2::64B [$0], [$1], 16;", target, source)
 
 
@@ -131,7 +131,7 @@ def append_if(mask: Int32, bit: int, address: Int32, word: Int32) -> Int32:
     return statement(f"{{ {test} @p st.shared.b32 [$0], $2; @p add.s32 $0, $0, 4; }}", address, word, mask, results=[Int32], tied=1)[0]
 
 
-def fetch_add_apart(address: Int32, amount: Int32) -> Int32:
-    """`fetch_add` of less than 64 by a few lanes. The address seems to differ by lane, so ptxas does not wrap it in a scan."""
+def atomic_add_divergent(address: Int32, amount: Int32) -> Int32:
+    """`atomic_add` of less than 64 by a few lanes. The address seems to differ by lane, so ptxas does not wrap it in a scan."""
     text = "{ .reg .b32 at; shr.u32 at, $2, 6; add.s32 at, at, $1; atom.relaxed.cta.shared.add.s32 $0, [at], $2; }"
     return statement(text, address, amount, results=[Int32])[0]

@@ -37,16 +37,16 @@ def ballot(condition: Boolean) -> Int32:
     return Int32(cute.arch.vote_ballot_sync(condition))
 
 
-def from_lane(value: Any, source: Any) -> Any:
+def shfl(value: Any, source: Any) -> Any:
     return cute.arch.shuffle_sync(value, source)
 
 
-def across_warp(value: Int32, operation: str) -> Int32:
+def redux(value: Int32, operation: str) -> Int32:
     """A reduction such as `add.s32`, `max.s32` or `min.u32`, given to every lane."""
     return statement(f"redux.sync.{operation} $0, $1, -1;", value, results=[Int32])[0]
 
 
-def running_sum(value: Int32) -> Int32:
+def warp_scan(value: Int32) -> Int32:
     """The sum over this lane and those before it."""
     for step in (1, 2, 4, 8, 16):
         text = f"{{ .reg .pred p; .reg .b32 t; shfl.sync.up.b32 t|p, $0, {step}, 0, -1; @p add.s32 $0, $0, t; }}"
@@ -54,12 +54,12 @@ def running_sum(value: Int32) -> Int32:
     return value
 
 
-def await_previous_kernel() -> None:
+def pdl_wait() -> None:
     """After an early launch: wait until all that earlier kernels wrote can be seen."""
     cute.arch.griddepcontrol_wait()
 
 
-def admit_next_kernel() -> None:
+def pdl_trigger() -> None:
     """Let an early launch behind this kernel begin."""
     cute.arch.griddepcontrol_launch_dependents()
 
@@ -68,44 +68,44 @@ def trap() -> None:
     statement("trap;")
 
 
-def from_partner(value: Any, distance: int) -> Any:
+def shfl_xor(value: Any, distance: int) -> Any:
     """The value of lane `lane() ^ distance`."""
     return cute.arch.shuffle_sync_bfly(value, distance)
 
 
-def across_lanes(value: Any, combine: Callable[[Any, Any], Any], lanes: int) -> Any:
+def reduce_lanes(value: Any, combine: Callable[[Any, Any], Any], lanes: int) -> Any:
     """Reduce over each group of this many neighbouring lanes, a power of two."""
     for bit in range(lanes.bit_length() - 1):
-        value = combine(value, from_partner(value, 1 << bit))
+        value = combine(value, shfl_xor(value, 1 << bit))
     return value
 
 
-def any_in_warp(condition: Boolean) -> Boolean:
+def vote_any(condition: Boolean) -> Boolean:
     return statement("vote.sync.any.pred $0, $1, -1;", Boolean(condition), results=[Boolean])[0]
 
 
-def sync_named(barrier: Any, threads: int) -> None:
+def bar_sync(barrier: Any, threads: int) -> None:
     """Wait until this many threads have come to one of the block's barriers 1 to 15."""
     statement(f"bar.sync $0, {threads};", barrier)
 
 
-def arrive_named(barrier: Any, threads: int) -> None:
-    """Count towards `sync_named` without waiting."""
+def bar_arrive(barrier: Any, threads: int) -> None:
+    """Count towards `bar_sync` without waiting."""
     statement(f"bar.arrive $0, {threads};", barrier)
 
 
-def set_registers(count: int, at_launch: int) -> None:
+def setmaxnreg(count: int, at_launch: int) -> None:
     """Give back or claim registers, so that each thread of the warpgroup has this many. Needs sm_90a."""
     (cute.arch.setmaxregister_increase if count > at_launch else cute.arch.setmaxregister_decrease)(count)
 
 
-def elected() -> Boolean:
+def elect_one() -> Boolean:
     """True in one lane of the warp, and known by the compiler to be so. Needs sm_90 or later."""
     return statement("elect.sync _|$0, -1;", results=[Boolean])[0]
 
 
-def any_at_named(barrier: Any, threads: int, condition: Boolean) -> Boolean:
-    """`sync_named` that also tells whether any of those threads' condition holds."""
+def bar_red_or(barrier: Any, threads: int, condition: Boolean) -> Boolean:
+    """`bar_sync` that also tells whether any of those threads' condition holds."""
     return statement(f"bar.red.or.pred $0, $1, {threads}, $2;", barrier, Boolean(condition), results=[Boolean])[0]
 
 

@@ -3,8 +3,8 @@
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
-from ..contract import F32, I32, I64, Address, Column
-from ..operands import Matrix, Windows
+from ..common.arguments import RowBounds
+from ..contract import F32, I32, I64, Address, Matrix, PerRow
 
 
 class OnNan(IntEnum):
@@ -19,13 +19,13 @@ class Outputs(NamedTuple):
     indices: Matrix
     wide: I32  # 1 if they are int64
     fill: I64
-    offsets: Column
+    offsets: PerRow
     table: Matrix
     table_rows: I32
     table_width: I32
     page_size: I32
     rows_per_request: I32  # used without `requests`
-    requests: Column
+    requests: PerRow
     values: Matrix  # in the logits' dtype
     positions: Matrix
     wide_positions: I32
@@ -34,7 +34,7 @@ class Outputs(NamedTuple):
 class Problem(NamedTuple):
     """All that the caller decides."""
 
-    windows: Windows
+    windows: RowBounds
     k: I32
     on_nan: I32
     outputs: Outputs

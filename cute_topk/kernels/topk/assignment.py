@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from ..primitives.arithmetic import below, clamp, divide, fmin, pick, reciprocal, smaller, widen
+from ..common.row_bounds import row_bounds
+from ..primitives.arithmetic import clamp, divide, fmin, in_range, minimum, rcp, to_u64, where
+from ..primitives.asm import pin
 from ..primitives.cluster import cluster_size, prefetch_bulk
 from ..primitives.memory import load_if, load_words, load_words_if, store
-from ..primitives.mma import pin
-from ..primitives.threads import across_warp, any_in_block, lane, sync_block, thread, warp
-from ..windows import row_window
+from ..primitives.threads import any_in_block, lane, redux, sync_block, thread, warp
 from .arguments import Arguments, Event
 from .block import Block
 from .config import LOAD_UNIT, TopKConfig
@@ -49,23 +49,23 @@ def inquire(config: TopKConfig, arguments: Arguments) -> Inquiry:
     row, part, parts = cute.arch.block_idx()[0], Int32(0), Int32(1)
     if config.teams:
         parts = cluster_size()
-        row, part = pick(parts > 1, cute.arch.block_idx()[1], row), pick(parts > 1, row, 0)
-    first, count = pick(may_deal, 0, row), pick(may_deal, windows.rows, 1)
-    tokens = load_if((thread() < count) & (step != 0), windows.lens.address + widen(first + thread()) * widen(step), 0)
+        row, part = where(parts > 1, cute.arch.block_idx()[1], row), where(parts > 1, row, 0)
+    first, count = where(may_deal, 0, row), where(may_deal, windows.rows, 1)
+    tokens = load_if((thread() < count) & (step != 0), windows.lens.address + to_u64(first + thread()) * to_u64(step), 0)
     return Inquiry(row, part, parts, first, count, step != 0, tokens)
 
 
 @cute.jit
 def assign(block: Block, inquiry: Inquiry) -> Job:
     windows, division = block.problem.windows, block.division
-    row, part, parts = inquiry.row, inquiry.part, pick(inquiry.row < windows.rows, inquiry.parts, 0)
+    row, part, parts = inquiry.row, inquiry.part, where(inquiry.row < windows.rows, inquiry.parts, 0)
     if thread() == block.threads - 1:
         _prefetch_head(block, row, part)
     parts, logits, window = pin([parts, _row_address(block, row), _window_address(block, row - inquiry.first)])
 
     own_start, own_length = Int32(0), inquiry.tokens
     if ~inquiry.plain & (thread() < inquiry.count):
-        own_start, own_length = row_window(windows, inquiry.first + thread())
+        own_start, own_length = row_bounds(windows, inquiry.first + thread())
     own_length = clamp(own_length, 0, windows.width)
     store(block.at.windows + thread() * 8, own_start, own_length)
     dealt = Boolean(False)
@@ -77,25 +77,25 @@ def assign(block: Block, inquiry: Inquiry) -> Job:
             logits, window = _row_address(block, row), _window_address(block, row)
 
     start, length = load_words(window, 2)
-    parts = pick(length > division.alone, parts, smaller(parts, 1))
-    return Job(row, logits + widen(start) * block.config.score_bytes, length, part, parts, dealt & (parts > 1), Int64(0), Int32(0))
+    parts = where(length > division.alone, parts, minimum(parts, 1))
+    return Job(row, logits + to_u64(start) * block.config.score_bytes, length, part, parts, dealt & (parts > 1), Int64(0), Int32(0))
 
 
 def _row_address(block: Block, row: Int32) -> Int64:
-    return block.problem.windows.logits.address + widen(row) * block.problem.windows.logits.pitch
+    return block.problem.windows.logits.address + to_u64(row) * block.problem.windows.logits.pitch
 
 
 def _window_address(block: Block, index: Int32) -> Int32:
-    return block.at.windows + smaller(index, block.threads - 1) * 8
+    return block.at.windows + minimum(index, block.threads - 1) * 8
 
 
 def _measure(block: Block, own_length: Int32) -> tuple[Float32, Float32]:
     """The total and the greatest length of all rows, in LOAD_UNITs."""
     units = divide(own_length, LOAD_UNIT)
-    store(block.at.loads + warp() * 8, across_warp(units, "add.s32"), across_warp(units, "max.s32"), when=lane() == 0)
+    store(block.at.loads + warp() * 8, redux(units, "add.s32"), redux(units, "max.s32"), when=lane() == 0)
     sync_block()
     totals, longests = load_words_if(lane() < block.config.warps, block.at.loads + lane() * 8, 2)
-    return Float32(across_warp(totals, "add.s32")), Float32(across_warp(longests, "max.s32"))
+    return Float32(redux(totals, "add.s32")), Float32(redux(longests, "max.s32"))
 
 
 def _prefetch_head(block: Block, row: Int32, part: Int32) -> None:
@@ -113,11 +113,11 @@ def _deal(block: Block, own_length: Int32, total: Float32) -> list[Int32]:
     rows, blocks = block.problem.windows.rows, cute.arch.grid_dim()[0] * cute.arch.grid_dim()[1]
     block.note(Event.DEALT)
     # The factor makes up for rounding when the shares come out even. It is too small to hand out a block that does not exist.
-    rate = fmin(Float32(blocks - rows) * reciprocal(total) * 1.0001, block.division.deal_rate)
-    extra = pick(own_length > block.division.alone, Int32(Float32(divide(own_length, LOAD_UNIT)) * rate), 0)
-    parts = pick(thread() < rows, 1 + extra, 0)
+    rate = fmin(Float32(blocks - rows) * rcp(total) * 1.0001, block.division.deal_rate)
+    extra = where(own_length > block.division.alone, Int32(Float32(divide(own_length, LOAD_UNIT)) * rate), 0)
+    parts = where(thread() < rows, 1 + extra, 0)
     part = block.index + parts - running_total(block, parts)
     unwanted = (thread() == block.threads - 1) & (part >= parts)
-    store(block.at.job, thread(), part, parts, 0, when=below(part, parts) | unwanted)
+    store(block.at.job, thread(), part, parts, 0, when=in_range(part, parts) | unwanted)
     sync_block()
     return load_words(block.at.job, 4)[:3]

@@ -10,11 +10,10 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
-from ..primitives.arithmetic import larger, pick, remainder
-from ..primitives.asm import as_float
-from ..primitives.memory import await_copies, commit_copies, load_if, load_words, store_narrow
+from ..primitives.arithmetic import maximum, remainder, where
+from ..primitives.asm import Fixed, as_float
+from ..primitives.memory import cp_async_commit, cp_async_wait, load_if, load_words, store_narrow
 from ..primitives.threads import lane, sync_warp, thread, warp
-from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
 from .config import ENTRY_BYTES, RESIDENT_CHUNK
@@ -118,12 +117,12 @@ class ResidentRow(Fixed):
             chunks.fetch(chunk, self._slot(chunk))
         if self.has_last:
             chunks.fetch_last(self._slot(chunks.whole), minus_infinity(chunks.dtype))
-        commit_copies()
+        cp_async_commit()
 
     def _await(self) -> None:
         """And pad the first and the last vector."""
         chunks = self.chunks
-        await_copies()
+        cp_async_wait()
         sync_warp()
         before, after = (warp() == 0) & (lane() < chunks.skew), self.has_last & (lane() < (-chunks.end & chunks.vector_scores - 1))
         for index, outside in ((lane(), before), (chunks.end + lane(), after)):
@@ -137,12 +136,12 @@ class ResidentRow(Fixed):
         """
         dtype, chunks = self.block.config.dtype, self.chunks
         later = warp() + self.block.config.warps
-        chunk = pick((later < chunks.whole) & ((lane() & 1) == 0), later, warp())
-        present, few_wanted = chunk < larger(chunks.whole, 1), 3 * self.block.k <= self.length
+        chunk = where((later < chunks.whole) & ((lane() & 1) == 0), later, warp())
+        present, few_wanted = chunk < maximum(chunks.whole, 1), 3 * self.block.k <= self.length
         self._await()
         words = chunks.read(self._slot(chunk), chunks.vectors // 2)
-        best = pick(present, greatest_score(dtype, greatest_word(dtype, words)), float("nan"))
-        return pick(few_wanted | ~present, best, unpacked(dtype, words[:1])[0]), best
+        best = where(present, greatest_score(dtype, greatest_word(dtype, words)), float("nan"))
+        return where(few_wanted | ~present, best, unpacked(dtype, words[:1])[0]), best
 
     @cute.jit
     def each_batch(self, visit: Callable[[Any], None]) -> None:
@@ -168,7 +167,7 @@ class StreamedRow(Fixed):
         ring = self.ring
         cursor, last_inside = ring.fill()
         while cursor.chunk < ring.chunks.count:
-            await_copies(ring.stages - 1)
+            cp_async_wait(ring.stages - 1)
             words = ring.chunks.read(cursor.slot)
             if cursor.inside != -1:
                 words = _blanked(ring.chunks.dtype, words, cursor.inside)

@@ -75,7 +75,7 @@ class TopKConfig(KernelConfig):
         return 32 * self.warps
 
     @property
-    def shared_bytes(self) -> int:
+    def smem_bytes(self) -> int:
         return self.layout.size
 
     @property
@@ -87,7 +87,7 @@ class TopKConfig(KernelConfig):
         return self.teams
 
     @property
-    def early_launch(self) -> bool:
+    def use_pdl(self) -> bool:
         return self.modern
 
     @property
@@ -140,7 +140,7 @@ def _fitted(dtype: str, order: str | None, sampled: bool, tier: tuning.Tier, lim
         TopKConfig(dtype, order, limits.clusters, teams, tier.threads // 32, tier.blocks_per_sm, vectors, stages, capacity)
         for teams, vectors, stages, capacity in choices
     )
-    return next((config for config in configs if config.shared_bytes <= limits.shared_bytes(tier.blocks_per_sm)), None)
+    return next((config for config in configs if config.smem_bytes <= limits.smem_bytes(tier.blocks_per_sm)), None)
 
 
 def variants(dtype: str, k: int, order: str | None, limits: Limits, tiers: tuning.Table | None = None) -> tuple[TopKConfig, ...]:

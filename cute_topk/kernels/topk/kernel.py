@@ -6,7 +6,7 @@ A block is assigned a row (`assignment`), and then finds and writes its share of
 from cutlass import Int32, const_expr, cute
 
 from ..primitives.memory import store
-from ..primitives.threads import admit_next_kernel, await_previous_kernel, thread
+from ..primitives.threads import pdl_trigger, pdl_wait, thread
 from .arguments import Arguments
 from .assignment import assign, inquire
 from .block import Block
@@ -21,7 +21,7 @@ from .team import prepare_cluster
 @cute.jit
 def top_k(config: TopKConfig, arguments: Arguments) -> None:
     if const_expr(config.modern):
-        await_previous_kernel()
+        pdl_wait()
     inquiry = inquire(config, arguments)
     block = Block(config, arguments)
     block.mark("started")
@@ -47,4 +47,4 @@ def _prepare(block: Block) -> None:
     if block.config.teams:
         prepare_cluster(block)
     if block.config.modern:
-        admit_next_kernel()
+        pdl_trigger()

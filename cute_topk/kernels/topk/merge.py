@@ -3,8 +3,8 @@
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from ..primitives.arithmetic import join_words, smaller
-from ..primitives.memory import await_copies, commit_copies, copy_or_zero, fetch_add_global, load_words, store
+from ..primitives.arithmetic import join_words, minimum
+from ..primitives.memory import atomic_add_global, cp_async_commit, cp_async_wait, cp_async_zfill, load_words, store
 from ..primitives.threads import sync_block, thread
 from .arguments import Event
 from .assignment import Job
@@ -33,7 +33,7 @@ def merge(block: Block, job: Job, count: Int32) -> tuple[Boolean, Int32]:
     last = arrived == job.parts - 1
     if last:
         store(header_of(block, job), 0, 0, when=thread() == 0)
-        _read(block, job, Int32(0), Int32(0), smaller(total, block.config.capacity))
+        _read(block, job, Int32(0), Int32(0), minimum(total, block.config.capacity))
     return last, total
 
 
@@ -44,7 +44,7 @@ def merge_rest(block: Block, job: Job, total: Int32) -> Int32:
     count, taken = Int32(block.config.capacity), Int32(block.config.capacity)
     while taken < total:
         _, count = make_room(block, count)
-        batch = smaller(total - taken, block.config.capacity - count)
+        batch = minimum(total - taken, block.config.capacity - count)
         _read(block, job, count, taken, batch)
         count, taken = count + batch, taken + batch
     return count
@@ -53,7 +53,7 @@ def merge_rest(block: Block, job: Job, total: Int32) -> Int32:
 @cute.jit
 def _add_to_header(block: Block, job: Job, amount: Int64, order: str, relay: Int32) -> list[Int32]:
     if thread() == 0:
-        before = fetch_add_global(header_of(block, job), amount, order)
+        before = atomic_add_global(header_of(block, job), amount, order)
         store(relay, Int32(before), Int32(before >> 32))
     sync_block()
     return load_words(relay, 2)
@@ -63,7 +63,7 @@ def _add_to_header(block: Block, job: Job, amount: Int64, order: str, relay: Int
 def _read(block: Block, job: Job, target: Int32, source: Int32, count: Int32) -> None:
     for i in cutlass.range(thread(), count, block.threads, unroll=1):
         entry = _joint_list(block, job) + Int64((source + i) * ENTRY_BYTES)
-        copy_or_zero(block.at.list + (target + i) * ENTRY_BYTES, entry, Boolean(True), ENTRY_BYTES)
-    commit_copies()
-    await_copies()
+        cp_async_zfill(block.at.list + (target + i) * ENTRY_BYTES, entry, Boolean(True), ENTRY_BYTES)
+    cp_async_commit()
+    cp_async_wait()
     sync_block()

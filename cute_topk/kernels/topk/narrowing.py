@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint64, cute
 
-from ..primitives.arithmetic import larger, pick, top_bit_wide
+from ..primitives.arithmetic import bfind_wide, maximum, where
 from .block import Block
 from .config import TEAM_BINS
 from .histogram import count
@@ -28,7 +28,7 @@ class Range(NamedTuple):
 
     @staticmethod
     def of(found: Bin) -> "Range":
-        top = pick(found.upper == found.upper, key_of(found.upper) - 1, NAN_KEY)
+        top = where(found.upper == found.upper, key_of(found.upper) - 1, NAN_KEY)
         return Range(lowest_standing(key_of(found.lower)), highest_standing(top), found.split)
 
     def holds(self, standing: Int64) -> Boolean:
@@ -47,7 +47,7 @@ def narrow(block: Block, team: Team, candidates: Any, span: Range, few: Any, any
         going = ~(Boolean(any_tie) & span.is_tied())
         if going:
             span = _divided(block, team, candidates, span)
-            going = span.split.members > larger(span.split.wanted, few)
+            going = span.split.members > maximum(span.split.wanted, few)
     return span
 
 
@@ -57,7 +57,7 @@ def _tightened(team: Team, candidates: Any, span: Range) -> Range:
     def visit(ends: tuple[Int64, Int64], score: Float32, position: Int32) -> tuple[Int64, Int64]:
         standing = standing_of(score, position)
         member = span.holds(standing)
-        return pick(member & (standing < ends[0]), standing, ends[0]), pick(member & (standing > ends[1]), standing, ends[1])
+        return where(member & (standing < ends[0]), standing, ends[0]), where(member & (standing > ends[1]), standing, ends[1])
 
     low, high = team.extremes(*candidates.fold(visit, (Int64(_HIGHEST), Int64(-_HIGHEST))))
     return Range(low, high, span.split)
@@ -65,7 +65,7 @@ def _tightened(team: Team, candidates: Any, span: Range) -> Range:
 
 def _divided(block: Block, team: Team, candidates: Any, span: Range) -> Range:
     """Count the members into bins of 2**shift standings from the top of the range, and keep the bin of the last winner."""
-    shift = Int64(larger(top_bit_wide(span.high - span.low) + 1 - (TEAM_BINS.bit_length() - 1), 0))
+    shift = Int64(maximum(bfind_wide(span.high - span.low) + 1 - (TEAM_BINS.bit_length() - 1), 0))
 
     def visit(state: Int32, score: Float32, position: Int32) -> Int32:
         standing = standing_of(score, position)
@@ -75,4 +75,4 @@ def _divided(block: Block, team: Team, candidates: Any, span: Range) -> Range:
     candidates.fold(visit, Int32(0))
     depth, split = team.tally(span.split)
     high, extent = span.high - (Int64(depth) << shift), (Int64(1) << shift) - 1
-    return Range(pick(Uint64(high - span.low) > Uint64(extent), high - extent, span.low), high, split)
+    return Range(where(Uint64(high - span.low) > Uint64(extent), high - extent, span.low), high, split)

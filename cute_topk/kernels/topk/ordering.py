@@ -11,11 +11,10 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint64, const_expr, cute
 
-from ..primitives.arithmetic import count_bits, divide, larger, pick, shift_right, smaller, top_bit
-from ..primitives.memory import load, reduce_into, store, store_narrow
-from ..primitives.mma import pin
-from ..primitives.threads import across_warp, lane, running_sum, sync_block, thread, warp
-from ..primitives.tracing import Fixed
+from ..primitives.arithmetic import bfind, divide, maximum, minimum, popc, shift_right, where
+from ..primitives.asm import Fixed, pin
+from ..primitives.memory import load, red_shared, store, store_narrow
+from ..primitives.threads import lane, redux, sync_block, thread, warp, warp_scan
 from .assignment import Job
 from .block import Block
 from .config import GATHERED_AT, LARGEST_SAMPLED_K, PLACES_AT
@@ -32,13 +31,13 @@ _GROUP = 4  # winners that a thread handles side by side; one that has at most h
 
 def prepare_order(block: Block, team: Team) -> None:
     """Once the list is free, and while the finalists are on their way."""
-    _clear(block, block.at.list, pick(Boolean(team.rank == team.leader), LARGEST_SAMPLED_K, 0))
+    _clear(block, block.at.list, where(Boolean(team.rank == team.leader), LARGEST_SAMPLED_K, 0))
 
 
 @cute.jit
 def put_in_order(block: Block, team: Team, job: Job, share: Share) -> Share:
     """Afterwards the leader has the whole row, and the others nothing."""
-    leads, count = Int32(team.rank) == team.leader, smaller(job.length, block.k)
+    leads, count = Int32(team.rank) == team.leader, minimum(job.length, block.k)
     if leads & (count > 0):
         trie = _Trie(block, job, count)
         sync_block()
@@ -48,7 +47,7 @@ def put_in_order(block: Block, team: Team, job: Job, share: Share) -> Share:
     elif team.together:
         for i in cutlass.range(thread(), share.count, block.threads, unroll=1):
             team.give_leader(block.winners + GATHERED_AT + (share.first + i) * 4, WINNERS_BARRIER, load(block.winners + i * 4))
-    return Share(Int32(0), pick(leads, block.k, 0))
+    return Share(Int32(0), where(leads, block.k, 0))
 
 
 def _padded(number: Int32) -> Int32:
@@ -64,7 +63,7 @@ def _clear(block: Block, level: Int32, prefixes: Int32) -> None:
 
 def _offsets(block: Block, level: Int32) -> Int32:
     """A level's table of the set bits that come before each warp's share of its words."""
-    return block.at.windows + pick(level == block.at.list, 0, 32 * 4)
+    return block.at.windows + where(level == block.at.list, 0, 32 * 4)
 
 
 class _Trie(Fixed):
@@ -78,11 +77,11 @@ class _Trie(Fixed):
         self.items = -(-LARGEST_SAMPLED_K // (_GROUP * block.threads)) * _GROUP
         self.own_words = 8 if block.threads >= LARGEST_SAMPLED_K // 8 else 16  # that a thread counts the bits of
         self.counts = block.winners + PLACES_AT  # of one level, in halves of words
-        self.position_bits = top_bit(job.length - 1 | 1) + 1
+        self.position_bits = bfind(job.length - 1 | 1) + 1
         self.score_bits = 0 if block.config.order == "index" else {"float32": 32, "float16": 19, "bfloat16": 16}[block.config.dtype]
         bits = self.position_bits + self.score_bits
-        shift = divide(larger(bits - _ROOT_BITS, 1) - 1, _DIGIT_BITS) * _DIGIT_BITS  # of the first level's digit
-        self.first_shift, self.roots = pin([shift, Int32(1) << larger(bits - shift - _DIGIT_BITS, 0)])  # ahead of the wait for the winners
+        shift = divide(maximum(bits - _ROOT_BITS, 1) - 1, _DIGIT_BITS) * _DIGIT_BITS  # of the first level's digit
+        self.first_shift, self.roots = pin([shift, Int32(1) << maximum(bits - shift - _DIGIT_BITS, 0)])  # ahead of the wait for the winners
         self.keys = cute.make_rmem_tensor(self.items, Int64 if self.score_bits else Int32)
         self.numbers = cute.make_rmem_tensor(self.items, Int32)
 
@@ -128,9 +127,9 @@ class _Trie(Fixed):
         return thread() + j * self.block.threads < self.count
 
     def _begin(self, group: range, gathered: Int32, level: Int32, shift: Int32) -> None:
-        winners, repeated = self.block.winners, smaller(thread(), self.count - 1)
-        indices = [pick(self._present(j), thread() + j * self.block.threads, repeated) for j in group]
-        positions = [load(pick(i < gathered, winners + GATHERED_AT, winners - gathered * 4) + i * 4) for i in indices]
+        winners, repeated = self.block.winners, minimum(thread(), self.count - 1)
+        indices = [where(self._present(j), thread() + j * self.block.threads, repeated) for j in group]
+        positions = [load(where(i < gathered, winners + GATHERED_AT, winners - gathered * 4) + i * 4) for i in indices]
         keys = [self._by_score(position) for position in positions] if self.score_bits else positions
         for j, key in zip(group, keys, strict=True):
             self.keys[j] = key
@@ -156,7 +155,7 @@ class _Trie(Fixed):
 
     def _insert(self, j: int, level: Int32, number: Int32, shift: Int32) -> None:
         self.numbers[j] = number
-        reduce_into(level + _padded(number) * 4, self._digit(j, shift), "or.b32")
+        red_shared(level + _padded(number) * 4, self._digit(j, shift), "or.b32")
 
     @cute.jit
     def _count_bits(self, level: Int32, prefixes: Int32) -> None:
@@ -169,11 +168,11 @@ class _Trie(Fixed):
 
     def _count_share(self, level: Int32, first: Int32) -> None:
         words = [load(level + (first + j) * 4) for j in range(self.own_words)]
-        *running, own = accumulate(map(count_bits, words), initial=Int32(0))
-        total, before = across_warp(own, "add.s32"), running_sum(own) - own
+        *running, own = accumulate(map(popc, words), initial=Int32(0))
+        total, before = redux(own, "add.s32"), warp_scan(own) - own
         for j, count in enumerate(running):
             store_narrow(self.counts + (first + j) * 2, before + count, 16)
-        reduce_into(_offsets(self.block, level) + lane() * 4, pick(lane() > warp(), total, 0))
+        red_shared(_offsets(self.block, level) + lane() * 4, where(lane() > warp(), total, 0))
 
     def _descend(self, group: range, level: Int32, shift: Int32) -> list[Int32]:
         """The numbers of the winners' prefixes that are one digit longer."""
@@ -182,10 +181,7 @@ class _Trie(Fixed):
             (load(level + _padded(n) * 4), load(self.counts + _padded(n) * 2, element="u16"), load(offsets + divide(n, share) * 4))
             for n in (self.numbers[j] for j in group)
         ]
-        return [
-            offset + before + count_bits(word & (self._digit(j, shift) - 1))
-            for j, (word, before, offset) in zip(group, loaded, strict=True)
-        ]
+        return [offset + before + popc(word & (self._digit(j, shift) - 1)) for j, (word, before, offset) in zip(group, loaded, strict=True)]
 
 
 def _group(first: int, size: int) -> range:

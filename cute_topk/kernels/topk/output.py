@@ -7,11 +7,11 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from ..operands import Matrix
-from ..primitives.arithmetic import INT_MAX, INT_MIN, below, divide, pick, smaller, top_bit, widen
-from ..primitives.memory import load, load_if, load_wide_column, prefetch, store, store_narrow
+from ..contract import Matrix
+from ..primitives.arithmetic import INT_MAX, INT_MIN, bfind, divide, in_range, minimum, to_u64, where
+from ..primitives.asm import Fixed
+from ..primitives.memory import load, load_if, load_per_row_wide, prefetch, store, store_narrow
 from ..primitives.threads import thread
-from ..primitives.tracing import Fixed
 from .arguments import OutputForm, Outputs
 from .assignment import Job
 from .block import Block
@@ -25,9 +25,9 @@ _Mapping = Callable[[Int32, list[Int32]], list[Int32]]  # takes the number of a 
 
 def _table_row(outputs: Outputs, row: Int32) -> tuple[Int64, Int32]:
     """The address and the width of the row's page table. A request out of range has an empty one."""
-    request = load_wide_column(outputs.requests, row, otherwise=divide(row, outputs.rows_per_request))
+    request = load_per_row_wide(outputs.requests, row, otherwise=divide(row, outputs.rows_per_request))
     known = (request >= 0) & (request < Int64(outputs.table_rows))
-    return outputs.table.address + request * outputs.table.pitch, pick(known, outputs.table_width, 0)
+    return outputs.table.address + request * outputs.table.pitch, where(known, outputs.table_width, 0)
 
 
 @cute.jit
@@ -36,14 +36,14 @@ def with_table(block: Block, job: Job) -> Job:
     outputs = block.problem.outputs
     if outputs.table.address != 0:
         table, width = _table_row(outputs, job.row)
-        job = job._replace(table=table, pages=smaller(width, divide(job.length - 1, outputs.page_size) + 1))
+        job = job._replace(table=table, pages=minimum(width, divide(job.length - 1, outputs.page_size) + 1))
     return job
 
 
 def prefetch_table(job: Job) -> None:
     """One line a thread, so that `write` finds the entries in the L2 cache. Of a table of tiny pages that is only the start."""
     entry = (thread() * job.parts + job.part) * (_LINE_BYTES // 4)
-    prefetch(job.table + widen(entry * 4), when=entry < job.pages)
+    prefetch(job.table + to_u64(entry * 4), when=entry < job.pages)
 
 
 class EarlyEntries(Fixed):
@@ -62,8 +62,8 @@ class EarlyEntries(Fixed):
         block = self.block
         if not block.config.order:  # which would move the winners
             position = load_if(thread() < placed, block.winners + thread() * 4, -1)
-            self.count[0] = smaller(placed, block.threads)
-            self.entry[0] = _entry(self.job, position >> top_bit(block.problem.outputs.page_size))
+            self.count[0] = minimum(placed, block.threads)
+            self.entry[0] = _entry(self.job, position >> bfind(block.problem.outputs.page_size))
 
 
 @cute.jit
@@ -73,10 +73,10 @@ def write(block: Block, job: Job, share: Share, spoiled: Boolean, early: EarlyEn
     if (block.output_form == OutputForm.PLAIN.value) & ~spoiled:
         _write_words(block, job, share, _unchanged)
     elif (block.output_form == OutputForm.PAGED.value) & ~spoiled & (job.pages > 0):
-        _write_words(block, job, share, partial(_through_table, job, early, top_bit(outputs.page_size)))
+        _write_words(block, job, share, partial(_through_table, job, early, bfind(outputs.page_size)))
     else:
         table, width = _table_row(outputs, job.row)
-        offset = load_wide_column(outputs.offsets, job.row)
+        offset = load_per_row_wide(outputs.offsets, job.row)
         for i in cutlass.range(thread(), share.count, _GROUP * block.threads, unroll=1):
             _write_group(block, job, share, i, spoiled, table, width, offset)
 
@@ -105,17 +105,17 @@ def _unchanged(first: Int32, positions: list[Int32]) -> list[Int32]:
 
 
 def _through_table(job: Job, early: EarlyEntries, page_bits: Int32, first: Int32, positions: list[Int32]) -> list[Int32]:
-    pages, held = [position >> page_bits for position in positions], below(first, early.count[0])
-    entries = [_entry(job, pick(held, -1, pages[0])), *(_entry(job, page) for page in pages[1:])]
-    entries[0] = pick(held, early.entry[0], entries[0])
+    pages, held = [position >> page_bits for position in positions], in_range(first, early.count[0])
+    entries = [_entry(job, where(held, -1, pages[0])), *(_entry(job, page) for page in pages[1:])]
+    entries[0] = where(held, early.entry[0], entries[0])
     return [
-        pick(below(entry, (INT_MAX >> page_bits) + 1), position + (entry - page << page_bits), -1)
+        where(in_range(entry, (INT_MAX >> page_bits) + 1), position + (entry - page << page_bits), -1)
         for position, page, entry in zip(positions, pages, entries, strict=True)
     ]
 
 
 def _entry(job: Job, page: Int32) -> Int32:
-    return load_if(below(page, job.pages), job.table + widen(page) * 4, -1)
+    return load_if(in_range(page, job.pages), job.table + to_u64(page) * 4, -1)
 
 
 def _write_group(block: Block, job: Job, share: Share, first: Int32, spoiled: Boolean, table: Int64, width: Int32, offset: Int64) -> None:
@@ -123,9 +123,9 @@ def _write_group(block: Block, job: Job, share: Share, first: Int32, spoiled: Bo
     paged, scored = outputs.table.address != 0, outputs.values.address != 0
     fetched = []
     for i in (first + j * block.threads for j in range(_GROUP)):
-        position = load_if((i < share.count) & ~spoiled, block.winners + i * 4, pick(i < share.count, 0, -1))
+        position = load_if((i < share.count) & ~spoiled, block.winners + i * 4, where(i < share.count, 0, -1))
         page = divide(position, outputs.page_size)
-        entry = load_if(paged & (position >= 0) & below(page, width), table + Int64(page) * 4, -1)
+        entry = load_if(paged & (position >= 0) & in_range(page, width), table + Int64(page) * 4, -1)
         source = job.scores + Int64(position) * config.score_bytes
         fetched.append(
             (i, position, page, entry, load_if(scored & (position >= 0), source, minus_infinity(config.dtype), element=config.element))
@@ -133,17 +133,17 @@ def _write_group(block: Block, job: Job, share: Share, first: Int32, spoiled: Bo
 
     for i, position, page, entry, score in fetched:
         slot, present = share.first + i, i < share.count
-        index = pick(paged, Int64(entry - page) * Int64(outputs.page_size), offset) + Int64(position)
-        fits = pick(outputs.wide != 0, Int32(index >= offset), Int32((index >= offset) & (index >= INT_MIN) & (index <= INT_MAX))) != 0
-        index = pick((position >= 0) & (~paged | (entry >= 0)) & fits, index, outputs.fill)
+        index = where(paged, Int64(entry - page) * Int64(outputs.page_size), offset) + Int64(position)
+        fits = where(outputs.wide != 0, Int32(index >= offset), Int32((index >= offset) & (index >= INT_MIN) & (index <= INT_MAX))) != 0
+        index = where((position >= 0) & (~paged | (entry >= 0)) & fits, index, outputs.fill)
         _write_integer(outputs.indices, outputs.wide, job.row, slot, index, present)
-        unmapped = pick(position >= 0, Int64(position), outputs.fill)
+        unmapped = where(position >= 0, Int64(position), outputs.fill)
         _write_integer(outputs.positions, outputs.wide_positions, job.row, slot, unmapped, present & (outputs.positions.address != 0))
         store_narrow(_slot(outputs.values, job.row, slot, config.score_bytes), score, 8 * config.score_bytes, when=present & scored)
 
 
 def _slot(matrix: Matrix, row: Int32, slot: Int32, size: Any) -> Int64:
-    return matrix.address + widen(row) * matrix.pitch + widen(slot * size)
+    return matrix.address + to_u64(row) * matrix.pitch + to_u64(slot * size)
 
 
 def _write_integer(matrix: Matrix, wide: Int32, row: Int32, slot: Int32, value: Int64, when: Boolean) -> None:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from ..primitives.arithmetic import INT_MIN, clamp, count_bits, join_words, pick, smaller
-from ..primitives.memory import append_if, fetch_add, load, load_words, store
-from ..primitives.threads import across_lanes, from_lane, lane, running_sum, sync_block, thread
+from ..primitives.arithmetic import INT_MIN, clamp, join_words, minimum, popc, where
+from ..primitives.memory import append_if, atomic_add, load, load_words, store
+from ..primitives.threads import lane, reduce_lanes, shfl, sync_block, thread, warp_scan
 from .block import Block
 from .candidates import Survivors
 from .config import FINALISTS, PLACES_AT
@@ -44,12 +44,12 @@ def place_by_bin(block: Block, team: Team, candidates: Any, found: Bin, unranked
 
 @cute.jit
 def _place_batch(block: Block, team: Team, found: Bin, unranked: Boolean, batch: Any) -> None:
-    winners = pick(found.upper == found.upper, batch.reaching(found.upper), 0)
+    winners = where(found.upper == found.upper, batch.reaching(found.upper), 0)
     members = batch.reaching(found.lower) ^ winners
     # One scan numbers both. The address differs by lane so that ptxas does not wrap the atomic in a second one.
-    own = count_bits(winners) + (count_bits(members) << 16)
-    through = running_sum(own)
-    first = from_lane(fetch_add(block.placed + (lane() - 31) * 4, through, when=lane() == 31), 31) + through - own
+    own = popc(winners) + (popc(members) << 16)
+    through = warp_scan(own)
+    first = shfl(atomic_add(block.placed + (lane() - 31) * 4, through, when=lane() == 31), 31) + through - own
     index = (first >> 16) & 0xFFFF
     while members != 0:  # first, because a finalist has far to go
         members, score, position = batch.take(members)
@@ -79,9 +79,9 @@ def place_by_range(block: Block, team: Team, candidates: Any, span: Range, unran
 def _place_one(block: Block, team: Team, span: Range, unranked: Boolean, state: Int32, score: Float32, position: Int32) -> Int32:
     standing = standing_of(score, position)
     if standing > span.high:
-        store(block.winners + fetch_add(block.placed, 1) * 4, position)
+        store(block.winners + atomic_add(block.placed, 1) * 4, position)
     elif standing >= span.low:
-        _place_member(block, team, span.split, unranked, fetch_add(block.members_placed, 1), standing)
+        _place_member(block, team, span.split, unranked, atomic_add(block.members_placed, 1), standing)
     return state
 
 
@@ -99,7 +99,7 @@ def settle(block: Block, team: Team, split: Split, unranked: Boolean, meanwhile:
     """Rank the finalists, if there are any. It must follow a barrier. A leader calls `meanwhile` before it waits for them."""
     first, kept = split.earlier_winners, Int32(0)
     if unranked:
-        first += smaller(split.earlier_members, split.wanted)
+        first += minimum(split.earlier_members, split.wanted)
         kept = clamp(split.wanted - split.earlier_members, 0, split.own_members)
     elif Boolean(team.rank == team.leader):
         kept = split.wanted
@@ -119,11 +119,11 @@ def _rank_finalists(block: Block, team: Team, split: Split, meanwhile: Callable[
         rank = Int32(0)
         for rivals in cutlass.range(block.at.finalists, block.at.finalists + split.members * 8, 32 * _JUDGES, unroll=1):
             rank += _standing_above(join_words(low, high), rivals + judge * 16)
-        rank = across_lanes(rank, add, _JUDGES)
+        rank = reduce_lanes(rank, add, _JUDGES)
         store(block.winners + (split.own_winners + rank) * 4, ~low, when=(rank < split.wanted) & (judge == 0))
     sync_block()
 
 
 def _standing_above(mine: Int64, rivals: Int32) -> Int32:
     words = load_words(rivals, 4) + load_words(rivals + 16 * _JUDGES, 4)
-    return sum(pick(join_words(low, high) > mine, 1, 0) for low, high in zip(words[::2], words[1::2], strict=True))
+    return sum(where(join_words(low, high) > mine, 1, 0) for low, high in zip(words[::2], words[1::2], strict=True))

@@ -12,22 +12,21 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..primitives.arithmetic import (
     INT_MAX,
+    bfind,
     divide,
     fmax,
     fmin,
     join_words,
-    multiply_high,
-    pick,
-    reciprocal,
+    minimum,
+    mul_hi,
+    rcp,
     shift_right,
-    smaller,
-    square_root,
-    top_bit,
-    widen,
+    sqrt,
+    to_u64,
+    where,
 )
-from ..primitives.asm import as_float
-from ..primitives.memory import await_copies, commit_copies, copy_sparse_async, load, load_words, store
-from ..primitives.mma import pin
+from ..primitives.asm import as_float, pin
+from ..primitives.memory import cp_async_64b, cp_async_commit, cp_async_wait, load, load_words, store
 from ..primitives.threads import count_in_block, lane, sync_block, sync_warp, thread, warp
 from .arguments import Event
 from .assignment import Job
@@ -68,7 +67,7 @@ def jitter(block: Block) -> Jitter:
         word = (block.seed + number) * SCRAMBLE[0]
         return (word ^ shift_right(word, 15)) * SCRAMBLE[1]
 
-    single = multiply_high(scrambled(~thread()), _TAKEN_BYTES) & -block.config.score_bytes
+    single = mul_hi(scrambled(~thread()), _TAKEN_BYTES) & -block.config.score_bytes
     *places, single = pin([*map(scrambled, _strata()), single])
     return Jitter(places, single)
 
@@ -78,22 +77,22 @@ def draw(block: Block, job: Job, span: Int32, noise: Jitter) -> Draws:
     """Start fetching the sample into the list, as one group of copies. It avoids the row's first and last vectors."""
     config, draws = block.config, Draws(Int32(0), Int32(0))
     if thread() < SAMPLERS:
-        halvings = smaller(top_bit((job.length - 1) >> span) + 1, config.most_draws.bit_length() - 1)
+        halvings = minimum(bfind((job.length - 1) >> span) + 1, config.most_draws.bit_length() - 1)
         draws = Draws(Int32(1) << halvings, (divide(job.length, _TAKEN_BYTES // config.score_bytes) - 2) >> halvings)
         for n in cutlass.range(draws.count, unroll=1):
             _fetch(block, job, draws, noise, n)
-    commit_copies()
+    cp_async_commit()
     sync_block()  # or some samples would queue behind the other warps' far larger loads
     return draws
 
 
 def _fetch(block: Block, job: Job, draws: Draws, noise: Jitter, n: Int32) -> None:
-    source = (job.scores & -16) + widen(_TAKEN_BYTES + 16 * (thread() & SAMPLE_VECTORS - 1))
+    source = (job.scores & -16) + to_u64(_TAKEN_BYTES + 16 * (thread() & SAMPLE_VECTORS - 1))
     for i, (stratum, word) in enumerate(zip(_strata(), noise.places, strict=True)):
         point = stratum << 32 - _STRATUM_BITS | shift_right(word * (2 * n + 1), _STRATUM_BITS)
-        place = multiply_high(point, draws.section) + n * draws.section
+        place = mul_hi(point, draws.section) + n * draws.section
         target = block.at.list + (n * SAMPLERS + (thread() & -32)) * _TAKEN_BYTES + (32 * i + lane()) * 16
-        copy_sparse_async(target, source + widen(place) * _TAKEN_BYTES)
+        cp_async_64b(target, source + to_u64(place) * _TAKEN_BYTES)
 
 
 def _taken_at(block: Block, n: Int32) -> Int32:
@@ -142,7 +141,7 @@ def survivors_scale(block: Block) -> Scale:
 
 def _safe_rank(mean: Float32) -> Int32:
     """If `mean` threads hold one of the top k on average, this many hardly ever do. So the score of this rank is a floor."""
-    return Int32(mean + _DEVIATIONS * square_root(mean * fmax(1.0 - mean * (1 / SAMPLERS), 0.0)) + (_EXTRA + 1))
+    return Int32(mean + _DEVIATIONS * sqrt(mean * fmax(1.0 - mean * (1 / SAMPLERS), 0.0)) + (_EXTRA + 1))
 
 
 def _either(best_rank: Int32, single_rank: Int32) -> Int32:
@@ -161,15 +160,15 @@ def _count_samples(block: Block, job: Job, noise: Jitter, draws: Draws, later_gr
     Each thread's best score gives a tight floor if high scores are scattered. A single score a draw does if neighbours are alike.
     """
     dtype = block.config.dtype
-    single_mean = Float32(draws.count * SAMPLERS * block.k) * reciprocal(Float32(job.length))
+    single_mean = Float32(draws.count * SAMPLERS * block.k) * rcp(Float32(job.length))
     best_mean = fmin(single_mean * (_TAKEN_BYTES // block.config.score_bytes), 4.0 * SAMPLERS)
-    single_rank = smaller(_safe_rank(single_mean), SAMPLERS)
+    single_rank = minimum(_safe_rank(single_mean), SAMPLERS)
     floor_ranks = _either(_safe_rank(best_mean), single_rank)
     # The ceiling only places the next histogram's bins, and a quarter of the mean is rarely too low for that.
     floor_ranks, ceiling_ranks = pin([floor_ranks, _either(Int32(best_mean * 0.25) + 1, Int32(single_mean * 0.25) + 1)])
     sync_warp()  # keeps that arithmetic ahead of the wait
 
-    await_copies(later_groups)
+    cp_async_wait(later_groups)
     sync_warp()
     bests, first = greatest_word(dtype, _taken(block, Int32(0))), _single(block, noise, Int32(0))
     single = first
@@ -182,11 +181,11 @@ def _count_samples(block: Block, job: Job, noise: Jitter, draws: Draws, later_gr
     scale = Scale.spanning(least, greatest, SAMPLERS - 1)
     count(block, scale.address(block.at.bins, best))
     count(block, scale.address(block.at.bins, single), weight=0x10000)
-    edge = pick(thread() < scale.deepest, scale.lower_edge(thread()), least)
+    edge = where(thread() < scale.deepest, scale.lower_edge(thread()), least)
     bound = bound_above(dtype, key_of(edge) - 1)
     before, through = accumulate(block)
     crowded = ((through >> 16) > 2 * single_rank) | (thread() == scale.deepest)
-    store(block.at.guess + _FLOOR, bound, edge, pick(crowded, single_rank, 0), thread(), when=_crosses(before, through, floor_ranks))
+    store(block.at.guess + _FLOOR, bound, edge, where(crowded, single_rank, 0), thread(), when=_crosses(before, through, floor_ranks))
     store(block.at.guess + _BINS, scale.width, thread(), draws.section, 0, when=_crosses(before, through, ceiling_ranks))
     return first, single
 
@@ -200,25 +199,25 @@ def _within_bin(block: Block, rank: Int32, first: Float32, single: Float32, edge
     """
     block.note(Event.CROWDED_SAMPLE)
     section = load(block.at.guess + _BINS + 8)
-    enough_at = count_in_block(running_total(block, pick(first < edge, 0, 1)) < rank)
+    enough_at = count_in_block(running_total(block, where(first < edge, 0, 1)) < rank)
     cut = enough_at < SAMPLERS
-    floor = join_words(pick(cut, ~_stratum_end(block, section, enough_at), 0), key_of(edge))
+    floor = join_words(where(cut, ~_stratum_end(block, section, enough_at), 0), key_of(edge))
     if (count_in_block(~(single <= edge)) > 2 * rank) | ~(cut | edge_is_safe):
         block.note(Event.NARROWED_SAMPLE)
         placed = (thread() < SAMPLERS) & (key_of(first) == key_of(single))
-        samples = Samples(single, pick(placed, _stratum_end(block, section, thread()), INT_MAX - thread()))
+        samples = Samples(single, where(placed, _stratum_end(block, section, thread()), INT_MAX - thread()))
         floor = narrow(block, Team(block), samples, Range.everything(rank), 2).low
     return floor
 
 
 def _stratum_end(block: Block, section: Int32, stratum: Int32) -> Int32:
     """A position past all that the first draw can take from it. No two strata have the same."""
-    places = Int32(widen(section) * widen(stratum + 1) >> _STRATUM_BITS)
+    places = Int32(to_u64(section) * to_u64(stratum + 1) >> _STRATUM_BITS)
     return (places + 2) * (_TAKEN_BYTES // block.config.score_bytes) + stratum
 
 
 def glimpse(block: Block, job: Job) -> Float32:
     """One score for each thread, evenly spaced."""
     config = block.config
-    position = multiply_high(thread() * ((1 << 32) // block.threads), job.length)
-    return unpacked(config.dtype, [load(job.scores + widen(position) * config.score_bytes, element=config.element)])[0]
+    position = mul_hi(thread() * ((1 << 32) // block.threads), job.length)
+    return unpacked(config.dtype, [load(job.scores + to_u64(position) * config.score_bytes, element=config.element)])[0]

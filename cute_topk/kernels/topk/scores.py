@@ -12,10 +12,10 @@ from typing import Any
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..formats import KINDS
-from ..primitives import halves
-from ..primitives.arithmetic import INT_MAX, INT_MIN, join_words, pick, shift_right, smaller
+from ..primitives import convert
+from ..primitives.arithmetic import INT_MAX, INT_MIN, join_words, minimum, shift_right, where
 from ..primitives.asm import as_bits, as_float
-from ..primitives.mma import unpack
+from ..primitives.convert import unpack
 from .config import TopKConfig
 
 INFINITY_KEY = 0x7F800000
@@ -24,12 +24,12 @@ NAN_KEY = 0x7F810000  # one step of bfloat16 further, so that it also stands apa
 
 def key_of(score: Float32) -> Int32:
     bits = as_bits(score)
-    magnitude = bits & INT_MAX
-    return pick(magnitude > INFINITY_KEY, NAN_KEY, pick(bits < 0, -magnitude, magnitude))
+    unsigned = bits & INT_MAX
+    return where(unsigned > INFINITY_KEY, NAN_KEY, where(bits < 0, -unsigned, unsigned))
 
 
 def score_of(key: Int32) -> Float32:
-    return as_float(pick(key < 0, INT_MIN - key, key))
+    return as_float(where(key < 0, INT_MIN - key, key))
 
 
 def standing_of(score: Float32, position: Int32) -> Int64:
@@ -50,7 +50,7 @@ def key_in(standing: Int64) -> Int32:
 
 def position_in(standing: Int64) -> Int32:
     """For a standing that only bounds a range, the last position that reaches it."""
-    return pick(Int32(standing) < 0, ~Int32(standing), INT_MAX)
+    return where(Int32(standing) < 0, ~Int32(standing), INT_MAX)
 
 
 def unpacked(dtype: str, words: Sequence[Int32]) -> list[Float32]:
@@ -65,13 +65,13 @@ def bound_above(dtype: str, key: Int32) -> Int32:
     That comparison holds if either side is NaN. So NaN scores exceed every bound, and every score exceeds the key below -inf,
     whose bound is a NaN. But nothing may exceed NAN_KEY: that case is the caller's.
     """
-    key = smaller(key, INFINITY_KEY)
+    key = minimum(key, INFINITY_KEY)
     if dtype == "float32":
         return as_bits(score_of(key))
     if dtype == "float16":
-        return halves.rounded_to_float16(score_of(key), "rm") * 0x10001
+        return convert.rounded_to_float16(score_of(key), "rm") * 0x10001
     upper = key >> 16
-    return pick(upper < 0, 0x8000 - upper, upper) * 0x10001
+    return where(upper < 0, 0x8000 - upper, upper) * 0x10001
 
 
 def exceeding(config: TopKConfig, words: Sequence[Int32], bound: Int32) -> Int32:
@@ -83,9 +83,9 @@ def reaching(config: TopKConfig, words: Sequence[Int32], edge: Float32) -> Int32
     """Like `exceeding`, for the scores that are NaN or at least a number."""
     bound = as_bits(edge)
     if config.dtype == "float16":
-        bound = halves.rounded_to_float16(edge, "rp") * 0x10001
+        bound = convert.rounded_to_float16(edge, "rp") * 0x10001
     elif config.dtype == "bfloat16":
-        bound = shift_right(bound + pick(bound < 0, 0, 0xFFFF), 16) * 0x10001
+        bound = shift_right(bound + where(bound < 0, 0, 0xFFFF), 16) * 0x10001
     return _compared("geu", config, words, bound)
 
 
@@ -93,19 +93,19 @@ def _compared(test: str, config: TopKConfig, words: Sequence[Int32], bound: Int3
     masks = [Int32(0), Int32(0)]  # two chains, to halve the latency
     for j, word in enumerate(words):
         if config.dtype == "float32":
-            masks[j % 2] = halves.flagged(test, masks[j % 2], word, bound, 1 << j)
+            masks[j % 2] = convert.add_flag(test, masks[j % 2], word, bound, 1 << j)
         else:
-            masks[j % 2] |= halves.compare(test, KINDS[config.dtype], word, bound, config.modern) & _signed(0x10001 << j)
+            masks[j % 2] |= convert.set_compare(test, KINDS[config.dtype], word, bound, config.modern) & _signed(0x10001 << j)
     return masks[0] | masks[1]
 
 
 def greatest_word(dtype: str, words: Sequence[Int32]) -> Int32:
     """Of 16-bit scores, the greatest first half and the greatest second."""
-    return functools.reduce(functools.partial(halves.greatest, KINDS[dtype]), words)
+    return functools.reduce(functools.partial(convert.max_nan, KINDS[dtype]), words)
 
 
 def greater(a: Float32, b: Float32) -> Float32:
-    return as_float(halves.greatest("f32", as_bits(a), as_bits(b)))
+    return as_float(convert.max_nan("f32", as_bits(a), as_bits(b)))
 
 
 def greatest_score(dtype: str, word: Int32) -> Float32:
@@ -126,7 +126,7 @@ def is_one_value(dtype: str, lower: Float32, width: Float32) -> Boolean:
     """Whether a bin, whose width is a power of two that divides its edges, has room for just one 16-bit score."""
     if dtype == "float32":
         return Boolean(False)
-    nearest_zero = pick(lower < 0.0, -lower - width, lower)
+    nearest_zero = where(lower < 0.0, -lower - width, lower)
     return width <= nearest_zero * 2.0 ** -{"bfloat16": 7, "float16": 10}[dtype]
 
 

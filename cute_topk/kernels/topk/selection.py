@@ -16,8 +16,8 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
-from ..primitives.arithmetic import pick
-from ..primitives.cluster import await_cluster
+from ..primitives.arithmetic import where
+from ..primitives.cluster import cluster_wait
 from ..primitives.memory import prefetch, store
 from ..primitives.threads import sync_block, sync_warp, thread, trap
 from .arguments import Event, OnNan
@@ -84,7 +84,7 @@ def select_many(block: Block, job: Job, exchanges: Any) -> None:
         found = in_streamed_row(block, team, row, Scale.spanning(*spread(block, score, score, block.config.warps), TEAM_BINS - 1))
         _place_if_settled(block, team, row, found)
     split, unranked = found.split, any_will_do(block, found.split, found.tied)
-    candidates = RowFrom(row, pick(found.counted, found.lower, float("-inf")))
+    candidates = RowFrom(row, where(found.counted, found.lower, float("-inf")))
     if ~found.settles(block):
         split, unranked = _narrow_and_place(block, team, candidates, found, Boolean(True))
     _finish(block, team, job, candidates, split, unranked)
@@ -94,7 +94,7 @@ def select_many(block: Block, job: Job, exchanges: Any) -> None:
 def _take_all(block: Block, job: Job) -> Bin:
     """Places the row's positions and then empty slots, as k winners above an empty bin."""
     for i in cutlass.range(thread(), block.k, block.threads, unroll=1):
-        store(block.winners + i * 4, pick(i < job.length, i, -1))
+        store(block.winners + i * 4, where(i < job.length, i, -1))
     return Bin.unknown()._replace(split=Split.uncounted(Int32(0))._replace(members=Int32(0), own_winners=block.k), counted=Boolean(True))
 
 
@@ -136,7 +136,7 @@ def _place_if_settled(block: Block, team: Team, row: Any, found: Bin) -> None:
 @cute.jit
 def _from_survivors(block: Block, job: Job, noise: Jitter, exchanges: Any) -> tuple[Job, Int32, Bin]:
     team, division = Team(block, job, exchanges), block.division
-    draws = draw(block, job, pick(team.together, division.team_sample_span, division.sample_span), noise)
+    draws = draw(block, job, where(team.together, division.team_sample_span, division.sample_span), noise)
     ring = Ring(block, job)
     start = ring.fill()
     job = with_table(block, job)
@@ -145,7 +145,7 @@ def _from_survivors(block: Block, job: Job, noise: Jitter, exchanges: Any) -> tu
 
     sieve, floor = estimate(block, job, noise, draws, ring)
     block.mark("floor")
-    count = collect(block, ring, start, sieve, pick(job.dealt, division.quota, block.config.capacity))
+    count = collect(block, ring, start, sieve, where(job.dealt, division.quota, block.config.capacity))
     block.mark("filtered")
     prefetch_table(job)  # any sooner, and a long row would push it out again
     if job.dealt:
@@ -169,7 +169,7 @@ def _from_survivors(block: Block, job: Job, noise: Jitter, exchanges: Any) -> tu
 def _meet_cluster(team: Team) -> None:
     if team.together:
         sync_warp()
-        await_cluster()
+        cluster_wait()
 
 
 def _start_again(block: Block, job: Job) -> Int32:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, cute, range_constexpr
 
-from ..primitives.arithmetic import clamp, divide, pick, remainder, shift_right, top_bit, widen
-from ..primitives.memory import commit_copies, copy_async, copy_part_async, load, load_words, store
+from ..primitives.arithmetic import bfind, clamp, divide, remainder, shift_right, to_u64, where
+from ..primitives.asm import Fixed
+from ..primitives.memory import cp_async, cp_async_commit, cp_async_partial, load, load_words, store
 from ..primitives.threads import lane, warp
-from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
 from .scores import unpacked
@@ -28,7 +28,7 @@ class Chunks(Fixed):
         self.dtype, self.score_bytes, self.vector_scores = config.dtype, config.score_bytes, config.vector_scores
         self.element = config.element
         self.vectors, self.bytes, self.scores = vectors, vectors * VECTOR_PITCH, vectors * 32 * config.vector_scores
-        self.source, self.skew = (job.scores & -16) + widen(lane() * 16), divide(Int32(job.scores) & 15, self.score_bytes)
+        self.source, self.skew = (job.scores & -16) + to_u64(lane() * 16), divide(Int32(job.scores) & 15, self.score_bytes)
         self.end = job.length + self.skew  # unsigned
         self.count, self.whole = divide(self.end + (self.scores - 1), self.scores), divide(self.end, self.scores)
 
@@ -42,17 +42,17 @@ class Chunks(Fixed):
 
     def fetch(self, chunk: Int32, slot: Int32) -> None:
         """Start copying this thread's vectors of a chunk, if it is a whole one."""
-        source = self.source + widen(chunk) * self.bytes
+        source = self.source + to_u64(chunk) * self.bytes
         for vector in range(self.vectors):
-            copy_async(slot + vector * VECTOR_PITCH, source + vector * VECTOR_PITCH, when=chunk < self.whole)
+            cp_async(slot + vector * VECTOR_PITCH, source + vector * VECTOR_PITCH, when=chunk < self.whole)
 
     @cute.jit
     def fetch_last(self, slot: Int32, padding: int = 0) -> None:
         """`fetch` for the chunk in which the row ends. Vectors wholly past the end are filled with a word."""
-        source = self.source + widen(self.whole) * self.bytes
+        source = self.source + to_u64(self.whole) * self.bytes
         for offset in cutlass.range(0, self.bytes, VECTOR_PITCH, unroll=1):
             size = clamp(self._left(self.whole) * self.score_bytes - offset, 0, 16)
-            copy_part_async(slot + offset, source + widen(offset), size)
+            cp_async_partial(slot + offset, source + to_u64(offset), size)
             store(slot + offset, *[padding] * 4, when=size == 0)
 
     def read(self, slot: Int32, vectors: int | None = None) -> list[Int32]:
@@ -61,14 +61,14 @@ class Chunks(Fixed):
     @cute.jit
     def inside(self, chunk: Int32) -> Int32:
         """The bits, as `scores.exceeding` numbers them, of this thread's scores that belong to the row."""
-        left, mask = pick(chunk >= self.whole, self._left(chunk), self.scores), Int32(0)
+        left, mask = where(chunk >= self.whole, self._left(chunk), self.scores), Int32(0)
         for vector in cutlass.range(self.vectors, unroll=1):  # as a loop, it also stays a branch in its caller's
             mask |= self._leading(clamp(left - vector * (32 * self.vector_scores), 0, self.vector_scores)) << 4 * vector
         return mask & self.after_start(chunk)
 
     def after_start(self, chunk: Int32) -> Int32:
         """`inside`, for a whole chunk."""
-        return ~self._leading(pick((chunk | lane()) == 0, self.skew, 0))
+        return ~self._leading(where((chunk | lane()) == 0, self.skew, 0))
 
     def _leading(self, count: Int32) -> Int32:
         """The bits of a vector's first scores."""
@@ -78,7 +78,7 @@ class Chunks(Fixed):
 
     def take(self, mask: Int32) -> tuple[Int32, Int32]:
         """Clear one bit of a mask. Returns the rest, and how far that bit's score lies past the thread's first."""
-        bit = top_bit(mask)
+        bit = bfind(mask)
         # One product lays copies of the bit's number side by side, and the mask keeps each of its fields where it belongs:
         # the word within the vector, the vector, and of 16-bit scores the half.
         offset = bit * 0x21 & 0x183 if self.score_bytes == 4 else shift_right(bit * 0x421 & 0x3070, 4)
@@ -123,19 +123,19 @@ class Ring(Fixed):
         if (chunks.whole < chunks.count) & (remainder(chunks.whole, self.stride) == self.first_chunk):
             chunks.fetch_last(self.last_slot)
             last_inside = chunks.inside(chunks.whole)
-        commit_copies()
+        cp_async_commit()
         for stage in range_constexpr(1, self.stages):
             chunks.fetch(self.first_chunk + stage * self.stride, self.first_slot + stage * self.stage_bytes)
-            commit_copies()
+            cp_async_commit()
         is_last = self.first_chunk == chunks.whole
-        first_inside = pick(is_last, last_inside, chunks.after_start(self.first_chunk))
-        return Cursor(self.first_chunk, pick(is_last, self.last_slot, self.first_slot), first_inside), last_inside
+        first_inside = where(is_last, last_inside, chunks.after_start(self.first_chunk))
+        return Cursor(self.first_chunk, where(is_last, self.last_slot, self.first_slot), first_inside), last_inside
 
     def advance(self, cursor: Cursor, last_inside: Int32) -> Cursor:
         """Refill the slot of a chunk that is done with, and move to the next."""
         self.chunks.fetch(cursor.chunk + self.stages * self.stride, cursor.slot)
-        commit_copies()
+        cp_async_commit()
         wraps = cursor.slot == self.first_slot + (self.stages - 1) * self.stage_bytes
-        chunk, slot = cursor.chunk + self.stride, pick(wraps, self.first_slot, cursor.slot + self.stage_bytes)
+        chunk, slot = cursor.chunk + self.stride, where(wraps, self.first_slot, cursor.slot + self.stage_bytes)
         is_last = chunk == self.chunks.whole
-        return Cursor(chunk, pick(is_last, self.last_slot, slot), pick(is_last, last_inside, -1))
+        return Cursor(chunk, where(is_last, self.last_slot, slot), where(is_last, last_inside, -1))

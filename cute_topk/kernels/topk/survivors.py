@@ -9,8 +9,8 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from ..primitives.arithmetic import INT_MAX, count_bits, divide, pick, smaller
-from ..primitives.memory import await_copies, fetch_add_apart, load, store
+from ..primitives.arithmetic import INT_MAX, divide, minimum, popc, where
+from ..primitives.memory import atomic_add_divergent, cp_async_wait, load, store
 from ..primitives.threads import sync_block, thread
 from .arguments import Event
 from .block import Block
@@ -34,7 +34,7 @@ class Sieve(NamedTuple):
     @staticmethod
     def at(floor: Int64, chunks: Chunks) -> "Sieve":
         key, last = key_in(floor), divide(position_in(floor) + chunks.skew, chunks.scores)
-        end = pick(key >= NAN_KEY, smaller(chunks.count, last + 1), chunks.count)
+        end = where(key >= NAN_KEY, minimum(chunks.count, last + 1), chunks.count)
         return Sieve(bound_above(chunks.dtype, key - 1), bound_above(chunks.dtype, key), last, end)
 
     @staticmethod
@@ -50,12 +50,12 @@ def collect(block: Block, ring: Ring, start: tuple[Cursor, Int32], sieve: Sieve,
     while full:
         cursor, resume = resume, resume._replace(chunk=Int32(_STOPPED))
         while cursor.chunk < sieve.end:
-            await_copies(ring.stages - 1)
-            bound = pick(cursor.chunk <= sieve.last_with_ties, sieve.with_ties, sieve.without_ties)
+            cp_async_wait(ring.stages - 1)
+            bound = where(cursor.chunk <= sieve.last_with_ties, sieve.with_ties, sieve.without_ties)
             hits = exceeding(block.config, ring.chunks.read(cursor.slot), bound) & cursor.inside
             if hits != 0:
-                wanted = count_bits(hits)
-                index = fetch_add_apart(block.listed, wanted)
+                wanted = popc(hits)
+                index = atomic_add_divergent(block.listed, wanted)
                 if (index + wanted <= room) & (wanted < ring.chunks.scores // 32):
                     _append(block, ring.chunks, cursor, hits, index)
                 elif index + wanted <= room:
@@ -64,7 +64,7 @@ def collect(block: Block, ring: Ring, start: tuple[Cursor, Int32], sieve: Sieve,
                     store(block.list_end, index, when=index <= room)  # true of the first claim to be refused, and of no other
                     cursor, resume = cursor._replace(chunk=Int32(_STOPPED)), cursor
             cursor = ring.advance(cursor, last_inside)
-        await_copies()
+        cp_async_wait()
         sync_block()
         count = load(block.listed)
         full = count > room

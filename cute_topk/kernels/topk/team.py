@@ -9,30 +9,30 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from ..primitives.arithmetic import below, join_words, pick, shift_right, smaller
+from ..primitives.arithmetic import in_range, join_words, minimum, shift_right, where
+from ..primitives.asm import Fixed
 from ..primitives.cluster import (
-    arrive_in_cluster,
-    await_barrier,
-    expect_bytes,
-    in_block,
-    make_barrier,
-    publish_barriers,
-    send,
+    cluster_arrive,
+    fence_mbarrier_init,
+    mapa,
+    mbarrier_arrive_expect_tx,
+    mbarrier_init,
+    mbarrier_wait,
+    st_async,
 )
 from ..primitives.memory import load, load_if, load_words, load_words_if, store
 from ..primitives.threads import (
-    across_warp,
     any_in_block,
-    any_in_warp,
-    from_lane,
     lane,
-    running_sum,
+    redux,
+    shfl,
     sync_block,
     sync_warp,
     thread,
+    vote_any,
     warp,
+    warp_scan,
 )
-from ..primitives.tracing import Fixed
 from .assignment import Job
 from .block import Block
 from .config import INBOX_PITCH, LARGEST_CLUSTER, TEAM_BINS, TEAM_MESSAGE_BYTES
@@ -59,11 +59,11 @@ class Split(NamedTuple):
 
 
 def prepare_cluster(block: Block) -> None:
-    """A block must `await_cluster` before it first sends. Only the barriers need publishing: peers touch nothing else that is set here."""
+    """A block must `cluster_wait` before it first sends. Only the barriers need publishing: peers touch nothing else that is set here."""
     for barrier in range(4):
-        make_barrier(block.at.barriers + 8 * barrier, 1, when=thread() == 0)
-    publish_barriers()
-    arrive_in_cluster()
+        mbarrier_init(block.at.barriers + 8 * barrier, 1, when=thread() == 0)
+    fence_mbarrier_init()
+    cluster_arrive()
 
 
 def _nothing(top_count: Int32) -> None:
@@ -76,8 +76,8 @@ class Team(Fixed):
     def __init__(self, block: Block, job: Job | None = None, exchanges: Any = None) -> None:
         self.block, self.exchanges = block, exchanges
         self.possible = job is not None and block.config.teams
-        self.size: Any = pick(job.dealt, 1, job.parts) if job is not None and self.possible else 1
-        self.rank: Any = pick(job.dealt, 0, job.part) if job is not None and self.possible else 0
+        self.size: Any = where(job.dealt, 1, job.parts) if job is not None and self.possible else 1
+        self.rank: Any = where(job.dealt, 0, job.part) if job is not None and self.possible else 0
         self.together = Boolean(self.size > 1)
         self.leader = self.size - 1  # the last, so that what it alone places can follow its own winners
 
@@ -92,7 +92,7 @@ class Team(Fixed):
         counts = load_words(self.block.at.bins + lane() * 16, 4)
         running = _running(counts)
         limit = 0xFFFF // self._packed  # beyond any k plus FINALISTS, so that saturating changes no decision
-        sent = [pick(below(total, limit), total, limit) for total in running[1:]]  # unsigned: the longest rows count to 2**31
+        sent = [where(in_range(total, limit), total, limit) for total in running[1:]]  # unsigned: the longest rows count to 2**31
         low, high = sent[0] + (sent[1] << 16), sent[2] + (sent[3] << 16)
         inbox, barrier, parity = self._post(low, high)
         if const_expr(meanwhile is not _nothing):
@@ -101,7 +101,7 @@ class Team(Fixed):
         if warp() == 0:
             self._judge(inbox, barrier, parity, split.wanted)
         else:
-            meanwhile(from_lane(running[1], 0))
+            meanwhile(shfl(running[1], 0))
         sync_block()
         clear_bins(self.block)
         depth, above, inside, _ = load_words(self.block.at.verdict, 4)
@@ -120,7 +120,7 @@ class Team(Fixed):
         totals = self._add_up(inbox, range(4 if self.possible else 1))
         if self.together & (self.size > 4):
             totals = _added(totals, self._add_up(inbox, range(4, LARGEST_CLUSTER)))
-        depth = smaller(across_warp(_how_many_below(totals, wanted), "add.s32"), TEAM_BINS - 1)
+        depth = minimum(redux(_how_many_below(totals, wanted), "add.s32"), TEAM_BINS - 1)
 
         cell = inbox + lane() * INBOX_PITCH + depth * 2
         above = load_if((lane() < self.size) & (depth > 0), cell - 2, 0, element="u16")
@@ -156,21 +156,21 @@ class Team(Fixed):
         self.exchanges[0] = turn + 1
         inbox, barrier = at.inboxes + (turn & 1) * (LARGEST_CLUSTER * INBOX_PITCH), at.barriers + (turn & 1) * 8
         for first in range(0, LARGEST_CLUSTER, self.block.config.warps):
-            receiver = smaller(first + warp(), self.leader)
-            target = in_block(inbox + self.rank * INBOX_PITCH + lane() * 8, receiver)
-            send(target, in_block(barrier, receiver), *words, when=together & (first + warp() < self.size))
-        expect_bytes(barrier, self.size * TEAM_MESSAGE_BYTES, when=together & (thread() == 0))
-        return pick(together, inbox, at.message), barrier, (turn >> 1) & 1
+            receiver = minimum(first + warp(), self.leader)
+            target = mapa(inbox + self.rank * INBOX_PITCH + lane() * 8, receiver)
+            st_async(target, mapa(barrier, receiver), *words, when=together & (first + warp() < self.size))
+        mbarrier_arrive_expect_tx(barrier, self.size * TEAM_MESSAGE_BYTES, when=together & (thread() == 0))
+        return where(together, inbox, at.message), barrier, (turn >> 1) & 1
 
     @cute.jit
     def _await_post(self, barrier: Int32, parity: Int32) -> None:
         if self.together:
-            await_barrier(barrier, parity, "cluster")
+            mbarrier_wait(barrier, parity, "cluster")
         sync_warp()
 
     def _exchange(self, *words: Int32) -> Int32:
         inbox, barrier, parity = self._post(*words)
-        await_barrier(barrier, parity, "cluster")
+        mbarrier_wait(barrier, parity, "cluster")
         return inbox
 
     @cute.jit
@@ -179,11 +179,11 @@ class Team(Fixed):
         at, warps = self.block.at, self.block.config.warps
         store(at.extremes + warp() * 16, *_least_in_warp(least), *_least_in_warp(~greatest), when=lane() == 0)
         sync_block()
-        low, high = _least_pair(at.extremes + smaller(lane(), warps - 1) * 16)
+        low, high = _least_pair(at.extremes + minimum(lane(), warps - 1) * 16)
         if self.together:
-            mine = pick((lane() & 1) == 0, low, high)
+            mine = where((lane() & 1) == 0, low, high)
             inbox = self._exchange(Int32(mine), Int32(mine >> 32))
-            low, high = _least_pair(inbox + smaller(lane(), self.leader) * INBOX_PITCH)
+            low, high = _least_pair(inbox + minimum(lane(), self.leader) * INBOX_PITCH)
         return low, ~high
 
     @cute.jit
@@ -192,21 +192,21 @@ class Team(Fixed):
         found = any_in_block(condition)
         if self.together:
             inbox = self._exchange(Int32(found), Int32(0))
-            found = any_in_warp(load(inbox + smaller(lane(), self.leader) * INBOX_PITCH) != 0)
+            found = vote_any(load(inbox + minimum(lane(), self.leader) * INBOX_PITCH) != 0)
         return found
 
     def give_leader(self, target: Int32, barrier: int, *words: Int32, when: Any = None) -> None:
         """Store into the leader, which counts the bytes in `await_gifts`."""
-        send(in_block(target, self.leader), in_block(self.block.at.barriers + barrier, self.leader), *words, when=when)
+        st_async(mapa(target, self.leader), mapa(self.block.at.barriers + barrier, self.leader), *words, when=when)
 
     def await_gifts(self, barrier: int, size: Int32) -> None:
-        expect_bytes(self.block.at.barriers + barrier, size, when=thread() == 0)
-        await_barrier(self.block.at.barriers + barrier, 0, "cluster")
+        mbarrier_arrive_expect_tx(self.block.at.barriers + barrier, size, when=thread() == 0)
+        mbarrier_wait(self.block.at.barriers + barrier, 0, "cluster")
 
 
 def _running(counts: list[Int32]) -> list[Int32]:
     """The warp's count before each of this lane's bins, and through the last."""
-    running = [running_sum(sum(counts))]
+    running = [warp_scan(sum(counts))]
     for count in reversed(counts):
         running.insert(0, running[0] - count)
     return running
@@ -221,12 +221,12 @@ def _how_many_below(values: list[Int32], limit: Int32) -> Int32:
 
 
 def _sums(included: Boolean, *values: Int32) -> list[Int32]:
-    return [across_warp(pick(included, value, 0), "add.s32") for value in values]
+    return [redux(where(included, value, 0), "add.s32") for value in values]
 
 
 def _least_in_warp(value: Int64) -> tuple[Int32, Int32]:
-    high = across_warp(Int32(value >> 32), "min.s32")
-    return across_warp(pick(Int32(value >> 32) == high, Int32(value), -1), "min.u32"), high
+    high = redux(Int32(value >> 32), "min.s32")
+    return redux(where(Int32(value >> 32) == high, Int32(value), -1), "min.u32"), high
 
 
 def _least_pair(address: Int32) -> tuple[Int64, Int64]:

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32
 
-from ..primitives.arithmetic import below, pick
-from ..primitives.memory import fetch_add, load_words, store, store_narrow
+from ..primitives.arithmetic import in_range, where
+from ..primitives.memory import atomic_add, load_words, store, store_narrow
 from ..primitives.threads import lane, sync_block, thread
 from .block import Block
 from .candidates import ResidentRow, StreamedRow, Survivors
@@ -33,7 +33,7 @@ class Bin(NamedTuple):
 
     def settles(self, block: Block) -> Boolean:
         """Whether the winners can be placed without another histogram."""
-        few = self.split.members <= pick(any_will_do(block, self.split, self.tied), _MOST_MEMBERS, FINALISTS)
+        few = self.split.members <= where(any_will_do(block, self.split, self.tied), _MOST_MEMBERS, FINALISTS)
         return self.counted & (self.split.members >= self.split.wanted) & few
 
 
@@ -46,8 +46,8 @@ def any_will_do(block: Block, split: Split, tied: Boolean) -> Boolean:
 def bin_at(block: Block, scale: Scale, depth: Int32, split: Split) -> Bin:
     """The deepest bin is open-ended, and of a row it also counts what lies outside."""
     lower = scale.lower_edge(depth)
-    tied = is_one_value(block.config.dtype, lower, scale.width) & below(depth - 1, scale.deepest - 1)
-    return Bin(lower, pick(depth > 0, lower + scale.width, _NAN), split, tied, depth < scale.deepest)
+    tied = is_one_value(block.config.dtype, lower, scale.width) & in_range(depth - 1, scale.deepest - 1)
+    return Bin(lower, where(depth > 0, lower + scale.width, _NAN), split, tied, depth < scale.deepest)
 
 
 def in_resident_row(block: Block, row: ResidentRow, scale: Scale) -> Bin:
@@ -82,22 +82,22 @@ def in_survivors(block: Block, team: Team, survivors: Survivors, scale: Scale, f
 
     def cells(table: Int32, batch: Any) -> list[Int32]:
         at_floor = table + (scale.deepest + 1) * 4
-        own = [pick(score <= floor, at_floor, scale.address(table, score)) for score in batch.scores]
-        return [pick(valid, cell, table + (TEAM_BINS + lane()) * 4) for cell, valid in zip(own, batch.valid, strict=True)]
+        own = [where(score <= floor, at_floor, scale.address(table, score)) for score in batch.scores]
+        return [where(valid, cell, table + (TEAM_BINS + lane()) * 4) for cell, valid in zip(own, batch.valid, strict=True)]
 
     def count_batch(batch: Any) -> None:
         for cell in cells(block.at.bins, batch):
             count(block, cell)
 
     def sort_batch(batch: Any) -> None:
-        slots = [fetch_add(cell, 1) for cell in cells(block.at.windows, batch)]
+        slots = [atomic_add(cell, 1) for cell in cells(block.at.windows, batch)]
         for slot, index, position, valid in zip(slots, batch.indices, batch.positions, batch.valid, strict=True):
             store(block.winners + slot * 4, position, when=valid & (slot < block.k))
             store_narrow(block.winners + PLACES_AT + slot * 2, index, 16, when=valid & (slot < block.k + FINALISTS))
 
     def sort(top_count: Int32) -> None:
         hopeless = top_count > block.k + FINALISTS  # the top bin alone is more than can settle the matter
-        Survivors(block, pick(hopeless, 0, survivors.count)).each_batch(sort_batch, idle_warps=1)
+        Survivors(block, where(hopeless, 0, survivors.count)).each_batch(sort_batch, idle_warps=1)
 
     survivors.each_batch(count_batch)
     depth, split = team.tally(Split.uncounted(block.k), sort)
@@ -108,5 +108,5 @@ def in_survivors(block: Block, team: Team, survivors: Survivors, scale: Scale, f
 def with_floor(found: Bin, depth: Int32, scale: Scale, floor: Float32) -> Bin:
     """The exact edges of a bin of survivors."""
     at_floor, past_floor = depth > scale.deepest, score_of(key_of(floor) + 1)
-    lower = pick(at_floor, floor, pick((found.lower > floor) & (depth < scale.deepest), found.lower, past_floor))
-    return found._replace(lower=lower, upper=pick(at_floor, past_floor, found.upper), counted=key_of(floor) < INFINITY_KEY)
+    lower = where(at_floor, floor, where((found.lower > floor) & (depth < scale.deepest), found.lower, past_floor))
+    return found._replace(lower=lower, upper=where(at_floor, past_floor, found.upper), counted=key_of(floor) < INFINITY_KEY)

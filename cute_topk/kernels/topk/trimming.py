@@ -5,9 +5,9 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from ..primitives.arithmetic import divide, pick, reciprocal, smaller, square_root
+from ..primitives.arithmetic import divide, minimum, rcp, sqrt, where
 from ..primitives.asm import as_float
-from ..primitives.memory import fetch_add, load, store
+from ..primitives.memory import atomic_add, load, store
 from ..primitives.threads import sync_block, thread, warp
 from .block import Block
 from .candidates import LIST_BATCH_SIZE, EveryNth, ListBatch, Survivors
@@ -35,7 +35,7 @@ class _Floor(NamedTuple):
 
     def passed(self, batch: ListBatch) -> list[Boolean]:
         early = [position <= self.last_tie for position in batch.positions]
-        above = [~(score <= pick(e, self.with_ties, self.without_ties)) for score, e in zip(batch.scores, early, strict=True)]
+        above = [~(score <= where(e, self.with_ties, self.without_ties)) for score, e in zip(batch.scores, early, strict=True)]
         return [a & (e | ~self.is_nan) & valid for a, e, valid in zip(above, early, batch.valid, strict=True)]
 
 
@@ -46,13 +46,13 @@ def make_room(block: Block, count: Int32) -> tuple[Int64, Int32]:
     The standing is first guessed from one entry a thread, which takes a tenth of the time of finding the k-th exactly.
     """
     step = divide(count, block.threads)
-    mean = Float32(block.threads * block.k) * reciprocal(Float32(count))
-    rank = smaller(Int32(mean + _DEVIATIONS * square_root(mean)) + 3, block.threads)
+    mean = Float32(block.threads * block.k) * rcp(Float32(count))
+    rank = minimum(Int32(mean + _DEVIATIONS * sqrt(mean)) + 3, block.threads)
     floor, kept, searching = Int64(0), Int32(0), Boolean(True)
     while searching:
         exact = step == 1
-        few = pick(exact, FINALISTS, 2 + (rank >> 3))
-        floor = narrow(block, Team(block), EveryNth(block, pick(exact, count, block.threads), step), Range.everything(rank), few).low
+        few = where(exact, FINALISTS, 2 + (rank >> 3))
+        floor = narrow(block, Team(block), EveryNth(block, where(exact, count, block.threads), step), Range.everything(rank), few).low
         kept = _count_reaching(block, count, _Floor.at(floor))
         searching = ~exact & ((kept < block.k) | (2 * kept > count + block.k))
         step, rank = Int32(1), block.k
@@ -69,7 +69,7 @@ def _count_reaching(block: Block, count: Int32, floor: _Floor) -> Int32:
 
 
 def _claim(block: Block, passed: list[Boolean]) -> Int32:
-    return fetch_add(block.listed, sum(pick(one, 1, 0) for one in passed))
+    return atomic_add(block.listed, sum(where(one, 1, 0) for one in passed))
 
 
 @cute.jit
@@ -82,10 +82,10 @@ def _compact(block: Block, count: Int32, floor: _Floor) -> None:
 
 
 def _move_down(block: Block, floor: _Floor, first: Int32, count: Int32) -> None:
-    batch = ListBatch(block, smaller(first, block.config.capacity - LIST_BATCH_SIZE), pick(first < count, count, 0))
+    batch = ListBatch(block, minimum(first, block.config.capacity - LIST_BATCH_SIZE), where(first < count, count, 0))
     sync_block()  # entries only move to places that have been read by now
     passed = floor.passed(batch)
     entry = block.at.list + _claim(block, passed) * ENTRY_BYTES
     for stays, score, position in zip(passed, batch.scores, batch.positions, strict=True):
         store(entry, score, position, when=stays)
-        entry += pick(stays, ENTRY_BYTES, 0)
+        entry += where(stays, ENTRY_BYTES, 0)

@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
 
-from ...primitives.arithmetic import divide, divide_small, shift_right, smaller, top_bit
-from ...primitives.cluster import await_barrier, cluster_number, cluster_size
-from ...primitives.memory import load, load_words, shared_base
+from ...common.paging import head_address
+from ...contract import HeadTensor
+from ...primitives.arithmetic import bfind, divide, divide_small, minimum, shift_right
+from ...primitives.cluster import cluster_id, cluster_size, mbarrier_wait
+from ...primitives.memory import load, load_words, smem_base
 from ...primitives.threads import lane
-from ..arguments import Arguments, Heads
-from ..positions import head_address
+from ..arguments import Arguments
 from .layout import GRID_Y_BITS, SLOTS, TILE, DecodeConfig
 
 BARRIERS_READY, QUERY_READY, GATHERERS, SCORERS, STAGERS, SHARES_READY = range(1, 7)  # named barriers
@@ -38,33 +39,33 @@ def find_token(arguments: Arguments) -> Int32:
     token = Int32(cute.arch.block_idx()[1])
     if arguments.tokens > 1 << GRID_Y_BITS:
         bits = _folded_bits(arguments)
-        token = smaller(token << bits | cluster_number() & (Int32(1) << bits) - 1, arguments.tokens - 1)
+        token = minimum(token << bits | cluster_id() & (Int32(1) << bits) - 1, arguments.tokens - 1)
     return token
 
 
 def find_task(config: DecodeConfig, arguments: Arguments, token: Int32) -> Task:
-    number, group = cluster_number() >> _folded_bits(arguments), divide_small(arguments.heads, arguments.first.kv_heads)
+    number, group = cluster_id() >> _folded_bits(arguments), divide_small(arguments.heads, arguments.first.kv_heads)
     blocks_per_group = divide(group + (config.heads - 1), config.heads)
     kv_head = divide_small(number, blocks_per_group)
     skipped = (number - kv_head * blocks_per_group) * config.heads
-    return Task(token, kv_head, kv_head * group + skipped, smaller(group - skipped, config.heads))
+    return Task(token, kv_head, kv_head * group + skipped, minimum(group - skipped, config.heads))
 
 
 def _folded_bits(arguments: Arguments) -> Int32:
-    return top_bit((arguments.tokens - 1) >> GRID_Y_BITS) + 1
+    return bfind((arguments.tokens - 1) >> GRID_Y_BITS) + 1
 
 
 def blocks_in_cluster(config: DecodeConfig) -> Int32:
     return cluster_size() if config.cluster is None else Int32(config.cluster)
 
 
-def own_head_address(tensor: Heads, task: Task, head: Any) -> Int64:
+def own_head_address(tensor: HeadTensor, task: Task, head: Any) -> Int64:
     """`head` counts from the block's first."""
     return head_address(tensor, task.token, task.first_head + head)
 
 
 def shared(offset: Any) -> Int32:
-    return shared_base() + offset
+    return smem_base() + offset
 
 
 def warp_in_group() -> Int32:
@@ -89,7 +90,7 @@ def barrier_at(first: int, turn: Turn) -> Int32:
 def await_tile(config: DecodeConfig, tile: Int32) -> Int32:
     """Returns which of 16 rows are present, those of this warp's number in its warpgroup, or `NO_MORE_TILES`."""
     stage = stage_of(config, tile)
-    await_barrier(barrier_at(config.offsets.landed, stage), stage.parity)
+    mbarrier_wait(barrier_at(config.offsets.landed, stage), stage.parity)
     return load(mask_at(config, stage))
 
 

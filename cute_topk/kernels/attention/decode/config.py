@@ -40,7 +40,7 @@ def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
     found, group = [], shape.heads // shape.sources[0].kv_heads
     for heads, (schedule, _) in GENERATIONS[limits.arch].blocks.items():
         depths = (DecodeConfig(kind, storage, shape.dim, shape.value_dim, len(shape.sources), heads, n, schedule) for n in STAGES)
-        found += [config for config in depths if config.shared_bytes <= limits.block_shared_bytes][:1]
+        found += [config for config in depths if config.smem_bytes <= limits.block_smem_bytes][:1]
         if heads >= group:
             break
     if found and group <= FEW_HEADS:

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32
 
-from ...primitives.arithmetic import fmax, pick, reciprocal
+from ...primitives.arithmetic import fmax, rcp, where
 from ...primitives.asm import as_bits, as_float
+from ...primitives.convert import mul_pairs, pack
 from ...primitives.memory import load_words
-from ...primitives.mma import load_matrices, multiply_pairs, pack, scale_rows
+from ...primitives.mma import ldmatrix, scale_rows
 from ...primitives.threads import lane
 from .block import Turn, row_at, warp_in_group
 from .formats.row import Span
@@ -95,7 +96,7 @@ def _with_running_sums(
         own = None if group.scale is None else [row.groups[group.scale] for row in scales]
         if before := owed.get(chain):
             own = own and [_as_divisor(scale, row) for scale, row in zip(own, scales, strict=True)]
-            first = first._replace(rescale=[old * reciprocal(new) for old, new in zip(before, own, strict=True)] if own else before)
+            first = first._replace(rescale=[old * rcp(new) for old, new in zip(before, own, strict=True)] if own else before)
         owed[chain] = own
         steps += [first, *rest]
     sums = multiply_by_group({}, steps, query, config.schedule.score_batch, nearly_done)
@@ -113,7 +114,7 @@ def _groups(config: DecodeConfig) -> Iterator[Group]:
 
 def _as_divisor(scale: Float32, row: RowScales) -> Float32:
     least = row.power * LEAST_RATIO
-    return pick(as_float(as_bits(scale) & MAGNITUDE) < least, least, scale)
+    return where(as_float(as_bits(scale) & MAGNITUDE) < least, least, scale)
 
 
 def _steps(config: DecodeConfig, keys: Int32, group: Group, chain: int, scales: Sequence[RowScales]) -> list[Step]:
@@ -123,7 +124,7 @@ def _steps(config: DecodeConfig, keys: Int32, group: Group, chain: int, scales: 
     factors = [pack(span.kind, ratio, ratio) for ratio in ratios]
 
     def scaled(a: Sequence[Int32]) -> Sequence[Int32]:
-        return [multiply_pairs(span.kind, pair, factors[number % 2]) for number, pair in enumerate(a)] if factors else a
+        return [mul_pairs(span.kind, pair, factors[number % 2]) for number, pair in enumerate(a)] if factors else a
 
     def widened(words: list[Int32]) -> list[Int32]:
         upper, lower = (WIDEN[span.element](word) for word in words)
@@ -136,4 +137,4 @@ def _steps(config: DecodeConfig, keys: Int32, group: Group, chain: int, scales: 
                 yield Term(span.kind, a, k + (config.dim - span.channels.start) // 16)
 
     starts = group.channels[:: 32 if span.narrow else 16]
-    return [Step(chain, partial(load_matrices, keys + span.offset(start)), partial(convert, start // 16)) for start in starts]
+    return [Step(chain, partial(ldmatrix, keys + span.offset(start)), partial(convert, start // 16)) for start in starts]

@@ -14,8 +14,8 @@ The blocks of a cluster take turns on the token's tiles, and merge their results
 import cutlass
 from cutlass import Int32, cute
 
-from ...primitives.cluster import arrive_in_cluster, make_barrier, publish_barriers
-from ...primitives.threads import arrive_named, set_registers, thread
+from ...primitives.cluster import cluster_arrive, fence_mbarrier_init, mbarrier_init
+from ...primitives.threads import bar_arrive, setmaxnreg, thread
 from ..arguments import Arguments
 from .block import BARRIERS_READY, blocks_in_cluster, find_task, find_token, shared
 from .gather import gather, prefetch_indices, prefetch_tables
@@ -38,18 +38,18 @@ def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
     registers = config.schedule.registers[config.sources - 1]
     prefetch_indices(config, arguments)
     if role == 0:
-        set_registers(registers[0], REGISTERS_AT_LAUNCH)
+        setmaxnreg(registers[0], REGISTERS_AT_LAUNCH)
         gather(config, arguments, find_token(arguments))
         await_peers(config)
     elif role == 1:
         _make_barriers(config)
-        set_registers(registers[1], REGISTERS_AT_LAUNCH)
-        arrive_in_cluster()
+        setmaxnreg(registers[1], REGISTERS_AT_LAUNCH)
+        cluster_arrive()
         prefetch_tables(config, arguments, find_token(arguments))
         score(config, arguments)
     else:
-        set_registers(registers[2], REGISTERS_AT_LAUNCH)
-        arrive_in_cluster()
+        setmaxnreg(registers[2], REGISTERS_AT_LAUNCH)
+        cluster_arrive()
         task = find_task(config, arguments, find_token(arguments))
         stage_query(config, arguments, task)
         sum_values(config, arguments, task)
@@ -61,9 +61,9 @@ def _make_barriers(config: DecodeConfig) -> None:
     offsets = config.offsets
     if thread() == WARPGROUP:
         for barrier in cutlass.range_constexpr(offsets.landed, offsets.end, 8):
-            make_barrier(shared(barrier), _arrivals(config, barrier))
-        publish_barriers()
-    arrive_named(BARRIERS_READY, config.threads)
+            mbarrier_init(shared(barrier), _arrivals(config, barrier))
+        fence_mbarrier_init()
+    bar_arrive(BARRIERS_READY, config.threads)
 
 
 def _arrivals(config: DecodeConfig, barrier: int) -> int | Int32:

@@ -5,7 +5,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import ClassVar, NamedTuple
 
-from ..arguments import Shape, Storage
+from ...formats import Storage
+from ..arguments import Shape
 from ..plans import AttentionConfig
 from .formats import FORMATS
 from .formats.row import Row, Span
@@ -64,7 +65,7 @@ class DecodeConfig(AttentionConfig):
         return 4 * WARPGROUP
 
     @property
-    def shared_bytes(self) -> int:
+    def smem_bytes(self) -> int:
         return self.offsets.end
 
     @property
@@ -72,7 +73,7 @@ class DecodeConfig(AttentionConfig):
         return True
 
     @property
-    def early_launch(self) -> bool:
+    def use_pdl(self) -> bool:
         return True
 
     def blocks_per_token(self, shape: Shape) -> int:

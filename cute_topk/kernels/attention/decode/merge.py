@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from ...primitives.arithmetic import clamp, divide, divide_small, pick, widen
-from ...primitives.cluster import await_barrier, cluster_rank, expect_bytes, in_block, send
+from ...primitives.arithmetic import clamp, divide, divide_small, to_u64, where
+from ...primitives.asm import pin
+from ...primitives.cluster import cluster_rank, mapa, mbarrier_arrive_expect_tx, mbarrier_wait, st_async
+from ...primitives.convert import pack, unpack
 from ...primitives.memory import load_words, store
-from ...primitives.mma import pack, pin, unpack
-from ...primitives.threads import lane, sync_named, thread
+from ...primitives.threads import bar_sync, lane, thread
 from ..arguments import Arguments
 from .block import SHARES_READY, Task, blocks_in_cluster, own_head_address, shared
 from .layout import VALUE_WARPS, WARPGROUP, DecodeConfig
@@ -72,12 +73,12 @@ def deal_parcels(config: DecodeConfig) -> Deal:
 
 def plan_route(config: DecodeConfig, arguments: Arguments, task: Task, deal: Deal, columns: list[Column]) -> Route:
     size, barrier, targets = blocks_in_cluster(config), _inbox_barrier(config), []
-    senders = pick(size > 1, size, 0) if config.has_few_heads else size - 1
-    expect_bytes(barrier, deal.owned * senders * config.parcel_bytes, when=thread() == 2 * WARPGROUP)
+    senders = where(size > 1, size, 0) if config.has_few_heads else size - 1
+    mbarrier_arrive_expect_tx(barrier, deal.owned * senders * config.parcel_bytes, when=thread() == 2 * WARPGROUP)
     for column, parcel in _own_parcels(config, columns):
         owner = parcel * deal.inverse >> 16
         target = _item_at(config, (parcel - owner * deal.count) * size + cluster_rank(), lane() & 3, column.pair)
-        remote = [in_block(target, owner), in_block(barrier, owner)]
+        remote = [mapa(target, owner), mapa(barrier, owner)]
         targets.append(Target(owner, target, *(pin(remote) if config.has_few_heads else remote)))
     return Route(deal, columns, targets, _find_spot(config, arguments, task, deal, _first_parcel(config)))
 
@@ -92,7 +93,7 @@ def merge(config: DecodeConfig, arguments: Arguments, task: Task, route: Route, 
         _keep_items(config, route, items)
     else:
         _send_items(config, route, items)
-    await_barrier(_inbox_barrier(config), 0, "cluster")
+    mbarrier_wait(_inbox_barrier(config), 0, "cluster")
     if const_expr(config.cluster):
         _write_only_spot(config, arguments, route.spot)
     else:
@@ -102,7 +103,7 @@ def merge(config: DecodeConfig, arguments: Arguments, task: Task, route: Route, 
 def _write_only_spot(config: DecodeConfig, arguments: Arguments, spot: Spot) -> None:
     """A large cluster of known size leaves a thread one spot, and needs no loop. The parcels tend to arrive before the shares."""
     parts = [_load_part(config, spot, sender) for sender in range(config.largest_cluster)]
-    sync_named(SHARES_READY, 3 * WARPGROUP)
+    bar_sync(SHARES_READY, 3 * WARPGROUP)
     sums = [Float32(0.0)] * (2 * config.octets)
     for sender, part in enumerate(parts):
         sums = _add_part(config, spot, sender, part, sums)
@@ -112,7 +113,7 @@ def _write_only_spot(config: DecodeConfig, arguments: Arguments, spot: Spot) -> 
 @cute.jit
 def _write_spots(config: DecodeConfig, arguments: Arguments, task: Task, route: Route) -> None:
     """Blocks are added in order, so the result does not depend on timing."""
-    sync_named(SHARES_READY, 3 * WARPGROUP)
+    bar_sync(SHARES_READY, 3 * WARPGROUP)
     deal, first, spot = route.deal, _first_parcel(config), route.spot
     while first < deal.owned:
         sums = [Float32(0.0)] * (2 * config.octets)
@@ -155,14 +156,14 @@ def _keep_items(config: DecodeConfig, route: Route, items: list[list[Int32]]) ->
 def _send_items(config: DecodeConfig, route: Route, items: list[list[Int32]]) -> None:
     """The block's own too: with few heads, telling them apart would cost more than their journey."""
     for (column, _), target, item in zip(_own_parcels(config, route.columns), route.targets, items, strict=True):
-        send(target.remote_place, target.remote_barrier, *item, when=column.wanted)
+        st_async(target.remote_place, target.remote_barrier, *item, when=column.wanted)
 
 
 def _keep_or_send_items(config: DecodeConfig, route: Route, items: list[list[Int32]]) -> None:
     for (column, _), target, item in zip(_own_parcels(config, route.columns), route.targets, items, strict=True):
         wanted = True if column.wanted is None else column.wanted
         store(target.place, *item, when=(target.owner == cluster_rank()) & wanted)
-        send(target.remote_place, target.remote_barrier, *item, when=(target.owner != cluster_rank()) & wanted)
+        st_async(target.remote_place, target.remote_barrier, *item, when=(target.owner != cluster_rank()) & wanted)
 
 
 def _first_parcel(config: DecodeConfig) -> Int32:
@@ -183,12 +184,12 @@ def _find_spot(config: DecodeConfig, arguments: Arguments, task: Task, deal: Dea
     """`first` counts from the block's first parcel."""
     per_item, columns, pair = 2 * config.parcel_octets, config.value_dim // 16, lane() & 7
     parcel, word = first + (lane() >> 3), (thread() >> 5 & _warps_per_parcel(config) - 1) * config.octets
-    heads, parcel = pick(parcel < deal.owned, task.heads, 0), pick(parcel < deal.owned, parcel, first)
+    heads, parcel = where(parcel < deal.owned, task.heads, 0), where(parcel < deal.owned, parcel, first)
     number = cluster_rank() * deal.count + parcel
     head = divide(number, columns) * (8 * config.parcel_octets) + _head_of_word(config, word)
     quads = [divide(word + skip, per_item) for skip in range(0, config.octets, per_item)]
     items = [_item_at(config, parcel * blocks_in_cluster(config), quad, pair) + (word & per_item - 1) * 4 for quad in quads]
-    target = own_head_address(arguments.out, task, head) + widen((number & columns - 1) * 32 + pair * 4)
+    target = own_head_address(arguments.out, task, head) + to_u64((number & columns - 1) * 32 + pair * 4)
     return Spot(pin(items), *pin([head, target, heads - head]))
 
 

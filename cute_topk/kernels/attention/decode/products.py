@@ -11,19 +11,9 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
 
-from ...primitives.mma import (
-    await_products,
-    begin_products,
-    commit_products,
-    describe_matrix,
-    load_matrices,
-    multiply_in_group,
-    multiply_in_warp,
-    pin,
-    scale_rows,
-    widen_e4m3,
-    widen_int8,
-)
+from ...primitives.asm import pin
+from ...primitives.convert import widen_e4m3, widen_int8
+from ...primitives.mma import ldmatrix, mma_sync, scale_rows, smem_descriptor, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
 from ...primitives.threads import lane
 
 WIDEN = {"e4m3": widen_e4m3, "int8": widen_int8}
@@ -60,7 +50,7 @@ class Operand(NamedTuple):
 
 def load_fragments(b: Operand, rows: int) -> Fragments:
     first = b.address + (lane() >> 3) * b.pitch + (lane() & 7) * 16
-    loads = [[load_matrices(first + row // 8 * b.pitch + head * 16) for head in range(0, b.heads, 8)] for row in range(0, rows, 32)]
+    loads = [[ldmatrix(first + row // 8 * b.pitch + head * 16) for head in range(0, b.heads, 8)] for row in range(0, rows, 32)]
     return [[words[skip : skip + 2] for words in octets] for octets in loads for skip in (0, 2)]
 
 
@@ -72,7 +62,7 @@ def multiply_by_warp(sums: Sums, steps: Sequence[Step], b: Fragments) -> Sums:
             for step, term in zip(turn, terms, strict=True):
                 if term:
                     old = sums.get(step.chain) or [Float32(0)] * 4 * len(b[0])
-                    new = [multiply_in_warp(term.kind, old[4 * octet :][:4], term.a, words) for octet, words in enumerate(b[term.k])]
+                    new = [mma_sync(term.kind, old[4 * octet :][:4], term.a, words) for octet, words in enumerate(b[term.k])]
                     sums[step.chain] = [value for values in new for value in values]
     return sums
 
@@ -82,7 +72,7 @@ def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int,
 
     `nearly_done` is called once the last batch has been started.
     """
-    sums, descriptor = dict(sums), describe_matrix(b.address, b.pitch, 128)
+    sums, descriptor = dict(sums), smem_descriptor(b.address, b.pitch, 128)
     batches = _cut(steps, lambda taken, step: len(taken) == batch or bool(step.rescale))
     fetched, busy = [step.fetch() for step in batches[0]], set[int]()
     for now, later in zip(batches, [*batches[1:], []], strict=True):
@@ -91,15 +81,15 @@ def multiply_by_group(sums: Sums, steps: Sequence[Step], b: Operand, batch: int,
         fetched = [step.fetch() for step in later]
         if (first := now[0]).rescale:
             if first.chain in busy:
-                await_products()
+                wgmma_wait()
             sums[first.chain] = pin(scale_rows(pin(sums[first.chain]), first.rescale))
-        begin_products()
+        wgmma_fence()
         for chain, (kind, a, k) in terms:
-            sums[chain] = multiply_in_group(kind, sums.get(chain, b.heads), a, descriptor + k * b.pitch // 8)
-        commit_products()
+            sums[chain] = wgmma(kind, sums.get(chain, b.heads), a, descriptor + k * b.pitch // 8)
+        wgmma_commit()
         if nearly_done and not later:
             nearly_done()
-        await_products(1 if later else 0)
+        wgmma_wait(1 if later else 0)
         busy = {step.chain for step in now}
     return {chain: pin(values) for chain, values in sums.items()}
 

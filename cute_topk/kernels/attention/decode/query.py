@@ -9,22 +9,24 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32
 
-from ...primitives.arithmetic import LOG2_E, fmax, larger, reciprocal, smaller, widen
+from ...contract import Scales
+from ...primitives.arithmetic import LOG2_E, fmax, maximum, minimum, rcp, to_u64
 from ...primitives.asm import as_bits, as_float
-from ...primitives.cluster import await_barrier, copy_bulk, expect_bytes
+from ...primitives.cluster import cp_async_bulk, mbarrier_arrive_expect_tx, mbarrier_wait
+from ...primitives.convert import max_abs_pairs, mul_pairs, pack, unpack
 from ...primitives.memory import load_if, load_words, store
-from ...primitives.mma import larger_magnitudes, multiply_pairs, pack, publish_to_async_units, unpack
+from ...primitives.mma import fence_proxy_async
 from ...primitives.threads import (
-    across_lanes,
-    across_warp,
-    admit_next_kernel,
-    arrive_named,
-    await_previous_kernel,
+    bar_arrive,
+    bar_sync,
     lane,
-    sync_named,
+    pdl_trigger,
+    pdl_wait,
+    reduce_lanes,
+    redux,
     thread,
 )
-from ..arguments import Arguments, Scales
+from ..arguments import Arguments
 from ..softmax import LOWEST
 from .block import BARRIERS_READY, QUERY_READY, STAGERS, Task, own_head_address, shared
 from .formats.row import Span
@@ -47,16 +49,16 @@ def stage_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     """Each of the eight warps takes an eighth of the heads, with at least eight lanes to a head so that no banks conflict."""
     offsets, lanes, own = config.offsets, max(8, 32 // config.octets), thread() & 2 * WARPGROUP - 1
     _fetch_query(config, arguments, task)
-    sink = load_if((arguments.sink != 0) & (own < task.heads), arguments.sink + widen(task.first_head + own) * 4, float("-inf"), Float32)
+    sink = load_if((arguments.sink != 0) & (own < task.heads), arguments.sink + to_u64(task.first_head + own) * 4, float("-inf"), Float32)
     scale = arguments.scale * LOG2_E
     if config.row.has_channel_scales:
         scale *= _stage_key_scales(config, arguments.first.key_scale, task.kv_head)
 
     heads = [(own >> 5) * config.octets + skip + (lane() >> lanes.bit_length() - 1) for skip in range(0, config.octets, 32 // lanes)]
-    await_barrier(shared(offsets.query_landed))
-    loaded = [_load_head(config, smaller(head, task.heads - 1), lanes) for head in heads]
+    mbarrier_wait(shared(offsets.query_landed))
+    loaded = [_load_head(config, minimum(head, task.heads - 1), lanes) for head in heads]
     store(shared(offsets.exact), 0, when=own == 0)
-    sync_named(STAGERS, 2 * WARPGROUP)  # the new order takes the place of the old
+    bar_sync(STAGERS, 2 * WARPGROUP)  # the new order takes the place of the old
     for head, chunks in zip(heads, loaded, strict=True):
         factor, inverse = _fit_to_f16(config, chunks, lanes) if config.row.keys[0].narrow else (None, 1.0)
         for chunk in chunks:
@@ -66,12 +68,12 @@ def stage_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     store(shared(offsets.shifts + own * 4), 0.0, when=own < config.heads)
     store(shared(offsets.sinks + own * 4), sink * LOG2_E, when=own < config.heads)
     if not config.holds_query:
-        publish_to_async_units()
-    arrive_named(QUERY_READY, 3 * WARPGROUP)
+        fence_proxy_async()
+    bar_arrive(QUERY_READY, 3 * WARPGROUP)
 
 
 def load_channel_scale(scales: Scales, kv_head: Int32, channel: Int32) -> Float32:
-    address = scales.address + widen(kv_head * scales.head_stride + channel * scales.channel_stride)
+    address = scales.address + to_u64(kv_head * scales.head_stride + channel * scales.channel_stride)
     return load_if(scales.address != 0, address, 1.0, Float32)
 
 
@@ -79,11 +81,11 @@ def _fetch_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None
     """Head after head, by bulk copies: this many ordinary loads would block the gatherers' own for a microsecond."""
     landed, size, head = shared(config.offsets.query_landed), config.dim * 2, (thread() >> 5 & 7) * config.octets + lane()
     address, wanted = own_head_address(arguments.query, task, head), (lane() < config.octets) & (head < task.heads)
-    sync_named(BARRIERS_READY, config.threads)
-    expect_bytes(landed, task.heads * size, when=thread() == 2 * WARPGROUP)
-    await_previous_kernel()
-    copy_bulk(shared(config.offsets.query + head * size), address, size, landed, when=wanted)
-    admit_next_kernel()
+    bar_sync(BARRIERS_READY, config.threads)
+    mbarrier_arrive_expect_tx(landed, task.heads * size, when=thread() == 2 * WARPGROUP)
+    pdl_wait()
+    cp_async_bulk(shared(config.offsets.query + head * size), address, size, landed, when=wanted)
+    pdl_trigger()
 
 
 def _load_head(config: DecodeConfig, head: Int32, lanes: int) -> list[Chunk]:
@@ -93,7 +95,7 @@ def _load_head(config: DecodeConfig, head: Int32, lanes: int) -> list[Chunk]:
         for start in range(span.channels.start // 8, end, lanes):
             number, wanted = start + (lane() & lanes - 1), Boolean(True)
             if start + lanes > end:
-                number, wanted = smaller(number, end - 1), number < end
+                number, wanted = minimum(number, end - 1), number < end
             chunks.append(Chunk(span, number, wanted, load_words(address + number * 16, 4)))
     return chunks
 
@@ -101,25 +103,25 @@ def _load_head(config: DecodeConfig, head: Int32, lanes: int) -> list[Chunk]:
 def _stage_key_scales(config: DecodeConfig, scales: Scales, kv_head: Int32) -> Float32:
     """Stores them divided by the largest, which it returns. A single scale thus becomes ones, and rounds no query."""
     values = [load_channel_scale(scales, kv_head, start + lane()) for start in range(0, config.dim, 32)]
-    largest = as_float(across_warp(reduce(larger, [as_bits(value) & MAGNITUDE for value in values], Int32(1 << 23)), "max.s32"))
+    largest = as_float(redux(reduce(maximum, [as_bits(value) & MAGNITUDE for value in values], Int32(1 << 23)), "max.s32"))
     for number, value in enumerate(values):
         target = shared(config.offsets.key_scales + (number * 32 + lane()) * 4)
-        store(target, value * reciprocal(largest), when=thread() >> 5 & 7 == 0)
+        store(target, value * rcp(largest), when=thread() >> 5 & 7 == 0)
     return largest
 
 
 def _fit_to_f16(config: DecodeConfig, chunks: list[Chunk], lanes: int) -> tuple[Float32, Float32]:
     """The head's power of two, and its inverse."""
-    pair = reduce(partial(larger_magnitudes, config.kind), [word for chunk in chunks for word in chunk.words])
-    largest = across_lanes(fmax(*unpack(config.kind, pair & 0x7FFF7FFF)), fmax, lanes)
-    exponent = larger(as_bits(largest) >> 23 & 0xFF, LEAST_EXPONENT)
+    pair = reduce(partial(max_abs_pairs, config.kind), [word for chunk in chunks for word in chunk.words])
+    largest = reduce_lanes(fmax(*unpack(config.kind, pair & 0x7FFF7FFF)), fmax, lanes)
+    exponent = maximum(as_bits(largest) >> 23 & 0xFF, LEAST_EXPONENT)
     return as_float(2 * 127 + 14 - exponent << 23), as_float(exponent - 14 << 23)
 
 
 def _store_chunk(config: DecodeConfig, head: Int32, chunk: Chunk, factor: Float32 | None) -> None:
     span, words = chunk.span, chunk.words
     if factor is not None and config.kind == "bf16" and not config.row.has_channel_scales:  # the same as below, in fewer instructions
-        words = [multiply_pairs("bf16", word, pack("bf16", factor, factor)) for word in words]
+        words = [mul_pairs("bf16", word, pack("bf16", factor, factor)) for word in words]
         words = [pack("f16", *unpack("bf16", word)) for word in words] if span.narrow else words
     elif factor is not None:
         values = [value * factor for word in words for value in unpack(config.kind, word)]

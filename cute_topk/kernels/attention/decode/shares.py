@@ -6,19 +6,19 @@ from operator import add, mul
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from ...primitives.arithmetic import divide, exp2, fmax, log2, pick, reciprocal, smaller
+from ...primitives.arithmetic import divide, exp2, fmax, log2, minimum, rcp, where
 from ...primitives.cluster import (
-    arrive_in_block,
-    await_barrier,
-    await_cluster,
     cluster_rank,
-    expect_bytes,
-    in_block,
-    release_shared_memory,
-    send,
+    cluster_wait,
+    fence_release_smem,
+    mapa,
+    mbarrier_arrive_expect_tx,
+    mbarrier_arrive_remote,
+    mbarrier_wait,
+    st_async,
 )
 from ...primitives.memory import load, load_words, store
-from ...primitives.threads import across_lanes, arrive_named, lane, sync_named, thread
+from ...primitives.threads import bar_arrive, bar_sync, lane, reduce_lanes, thread
 from ..arguments import Arguments
 from ..softmax import LOWEST
 from .block import SCORERS, SHARES_READY, blocks_in_cluster, find_task, find_token, own_head_address, shared
@@ -44,20 +44,20 @@ def _statistics_at(config: DecodeConfig, rank: Int32, head: Int32) -> Int32:
 def await_peers(config: DecodeConfig) -> None:
     """Until the other blocks' barriers exist. Each thread calls it once."""
     if blocks_in_cluster(config) > 1:
-        await_cluster()
+        cluster_wait()
 
 
 def free_inbox(config: DecodeConfig) -> None:
     """Tell every block that the scorers are done with the query, whose place the inbox takes. It must follow their barrier."""
     peer, size = thread() - WARPGROUP, blocks_in_cluster(config)
-    release_shared_memory()
-    arrive_in_block(in_block(shared(config.offsets.inboxes_free), smaller(peer, size - 1)), when=(peer < size) & (size > 1))
+    fence_release_smem()
+    mbarrier_arrive_remote(mapa(shared(config.offsets.inboxes_free), minimum(peer, size - 1)), when=(peer < size) & (size > 1))
 
 
 @cute.jit
 def await_inboxes(config: DecodeConfig) -> None:
     if blocks_in_cluster(config) > 1:
-        await_barrier(shared(config.offsets.inboxes_free), 0, "cluster")
+        mbarrier_wait(shared(config.offsets.inboxes_free), 0, "cluster")
 
 
 @cute.jit
@@ -66,14 +66,14 @@ def exchange_statistics(config: DecodeConfig, arguments: Arguments, head: Int32,
     top, size, barrier = load(shared(config.offsets.tops + head * 4), Float32), blocks_in_cluster(config), shared(config.offsets.merged)
     if size == 1:
         store(_statistics_at(config, 0, head), top, total, when=thread() < WARPGROUP + config.heads)
-        sync_named(SCORERS, WARPGROUP)
+        bar_sync(SCORERS, WARPGROUP)
     else:
-        await_barrier(shared(config.offsets.inboxes_free), 0, "cluster")
+        mbarrier_wait(shared(config.offsets.inboxes_free), 0, "cluster")
         _send_statistics(config, head, top, total, barrier)
-        expect_bytes(barrier, size * (config.heads * 8), when=thread() == WARPGROUP)
-        await_barrier(barrier, 0, "cluster")
+        mbarrier_arrive_expect_tx(barrier, size * (config.heads * 8), when=thread() == WARPGROUP)
+        mbarrier_wait(barrier, 0, "cluster")
     own_head, leads, logarithm = _write_shares(config)
-    arrive_named(SHARES_READY, 3 * WARPGROUP)
+    bar_arrive(SHARES_READY, 3 * WARPGROUP)
     if (arguments.lse.address != 0) & (cluster_rank() == 0):
         task = find_task(config, arguments, find_token(arguments))
         store(own_head_address(arguments.lse, task, own_head), logarithm, when=leads & (own_head < task.heads))
@@ -83,8 +83,8 @@ def _send_statistics(config: DecodeConfig, head: Int32, top: Float32, total: Flo
     size = blocks_in_cluster(config)
     for first in range(0, config.largest_cluster, WARPGROUP // config.heads):
         peer = first + divide(thread() & WARPGROUP - 1, config.heads)
-        rank = smaller(peer, size - 1)
-        send(in_block(_statistics_at(config, cluster_rank(), head), rank), in_block(barrier, rank), top, total, when=peer < size)
+        rank = minimum(peer, size - 1)
+        st_async(mapa(_statistics_at(config, cluster_rank(), head), rank), mapa(barrier, rank), top, total, when=peer < size)
 
 
 def _write_shares(config: DecodeConfig) -> tuple[Int32, Boolean, Float32]:
@@ -94,13 +94,13 @@ def _write_shares(config: DecodeConfig) -> tuple[Int32, Boolean, Float32]:
     head, peers = number & config.heads - 1, [first + skip for skip in range(0, config.largest_cluster, lanes)]
     pairs = [load_words(_statistics_at(config, peer, head), 2, Float32) for peer in peers]
     sink = load(shared(config.offsets.sinks + head * 4), Float32)
-    tops = [pick(peer < size, top, LOWEST) for peer, (top, _) in zip(peers, pairs, strict=True)]
-    totals = [pick(peer < size, total, 0.0) for peer, (_, total) in zip(peers, pairs, strict=True)]
+    tops = [where(peer < size, top, LOWEST) for peer, (top, _) in zip(peers, pairs, strict=True)]
+    totals = [where(peer < size, total, 0.0) for peer, (_, total) in zip(peers, pairs, strict=True)]
 
-    highest = across_lanes(reduce(fmax, tops), fmax, lanes)
+    highest = reduce_lanes(reduce(fmax, tops), fmax, lanes)
     decays = [exp2(top - highest) for top in tops]
-    mass = across_lanes(reduce(add, map(mul, totals, decays)), add, lanes)
-    inverse = pick(mass == 0.0, 0.0, reciprocal(mass + exp2(sink - highest)))
+    mass = reduce_lanes(reduce(add, map(mul, totals, decays)), add, lanes)
+    inverse = where(mass == 0.0, 0.0, rcp(mass + exp2(sink - highest)))
     for peer, total, decay in zip(peers, totals, decays, strict=True):
-        store(share_at(config, peer, head), pick(merges_means(config), total, 1.0) * decay * inverse, when=number == head)
+        store(share_at(config, peer, head), where(merges_means(config), total, 1.0) * decay * inverse, when=number == head)
     return head, (number == head) & (first == 0), (highest + log2(mass)) * math.log(2)

@@ -19,12 +19,13 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
-from ...primitives.arithmetic import LOG2_E, exp2, fma, fmax, magnitude, pick, reciprocal, tanh
-from ...primitives.cluster import arrive, await_barrier, has_ended
+from ...primitives.arithmetic import LOG2_E, exp2, fabs, fma, fmax, mul_rn, rcp, tanh, where
+from ...primitives.asm import pin
+from ...primitives.cluster import mbarrier_arrive, mbarrier_test, mbarrier_wait
+from ...primitives.convert import pack
 from ...primitives.memory import load, load_if, load_words, store, store_narrow
-from ...primitives.mma import pack, pin, publish_to_async_units, store_matrices
-from ...primitives.quantise import exact_product
-from ...primitives.threads import any_at_named, from_partner, lane, sync_named, sync_warp, thread
+from ...primitives.mma import fence_proxy_async, stmatrix
+from ...primitives.threads import bar_red_or, bar_sync, lane, shfl_xor, sync_warp, thread
 from ..arguments import Arguments
 from ..softmax import LARGE_LOGIT
 from .block import (
@@ -57,11 +58,11 @@ def score(config: DecodeConfig, arguments: Arguments) -> None:
     totals = cute.make_rmem_tensor(2 * config.octets, Float32)  # of the thread's rows, for each of its heads
     totals.fill(0.0)
     await_peers(config)
-    sync_named(QUERY_READY, 3 * WARPGROUP)
+    bar_sync(QUERY_READY, 3 * WARPGROUP)
     query: Any = Operand(shared(config.offsets.query), config.query_pitch, config.heads)
     if const_expr(config.holds_query):
         query = load_fragments(query, config.query_channels)
-        sync_named(SCORERS, WARPGROUP)  # ends the reads; a releasing arrival would too, but takes a microsecond
+        bar_sync(SCORERS, WARPGROUP)  # ends the reads; a releasing arrival would too, but takes a microsecond
         free_inbox(config)
 
     tile, held, exact = Int32(0), Boolean(False), Boolean(False)
@@ -92,7 +93,7 @@ def _score_tile(
     dots = dot_products(config, stage, query, scales, nearly_done=partial(_hand_over, config, tile - 1, held))
     dots, units = _cap(dots, own_heads(config, shared(config.offsets.units)), softcap)
     present = [mask >> (lane() >> 2) & 1 << 8 * half != 0 for half in (0, 1)]
-    biases = [pick(present[half], scales[half].exponent if scales else 0.0, -math.inf) for half in (0, 1)]
+    biases = [where(present[half], scales[half].exponent if scales else 0.0, -math.inf) for half in (0, 1)]
     tops = own_heads(config, shared(config.offsets.tops))
     exponents = [fma(dot, units[_head(number)], -tops[_head(number)]) for number, dot in enumerate(dots)]
 
@@ -102,7 +103,7 @@ def _score_tile(
     store(shared(config.offsets.rescale + slot.buffer * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
     _write_weights(config, slot, [exp2(exponent) for exponent in _biased(exponents, biases)], scales, totals)
     if config.schedule.value_batch:
-        publish_to_async_units()
+        fence_proxy_async()
     sync_warp()
     return exact
 
@@ -121,11 +122,11 @@ def _cap(dots: list[Float32], units: list[Float32], softcap: Float32) -> tuple[l
 
 
 def _squash(dots: list[Float32], units: list[Float32], cap: Float32) -> tuple[list[Float32], list[Float32]]:
-    return [tanh(dot * (units[_head(number)] * reciprocal(cap))) for number, dot in enumerate(dots)], [cap] * len(units)
+    return [tanh(dot * (units[_head(number)] * rcp(cap))) for number, dot in enumerate(dots)], [cap] * len(units)
 
 
 def _claim_slot(config: DecodeConfig, slot: Turn) -> None:
-    await_barrier(barrier_at(config.offsets.slot_free, slot), slot.parity ^ 1)
+    mbarrier_wait(barrier_at(config.offsets.slot_free, slot), slot.parity ^ 1)
 
 
 def _holds_back(config: DecodeConfig, tile: Int32) -> Boolean:
@@ -136,11 +137,11 @@ def _holds_back(config: DecodeConfig, tile: Int32) -> Boolean:
     if config.has_few_heads:  # their products are too short for it to pay
         return Boolean(False)
     following = stage_of(config, tile + 1)
-    return has_ended(barrier_at(config.offsets.landed, following), following.parity)
+    return mbarrier_test(barrier_at(config.offsets.landed, following), following.parity)
 
 
 def _hand_over(config: DecodeConfig, tile: Int32, when: Boolean) -> None:
-    arrive(barrier_at(config.offsets.weighed, slot_of(tile)), when=when & (lane() == 0))
+    mbarrier_arrive(barrier_at(config.offsets.weighed, slot_of(tile)), when=when & (lane() == 0))
 
 
 @cute.jit
@@ -158,10 +159,10 @@ def _fit_weights(
     """Raise the tops if a weight would be too large. Returns the logits less the tops, whether those moved, and the mode."""
     moved = first | exact
     if ~moved:
-        moved = any_at_named(SCORERS, WARPGROUP, _largest_biased(exponents, biases) > LIMIT)
+        moved = bar_red_or(SCORERS, WARPGROUP, _largest_biased(exponents, biases) > LIMIT)
     if moved:
         logits = _rounded_logits(config, softcap, dots)
-        exact = any_at_named(SCORERS, WARPGROUP, exact | (_largest(list(map(magnitude, logits))) > LARGE_LOGIT))
+        exact = bar_red_or(SCORERS, WARPGROUP, exact | (_largest(list(map(fabs, logits))) > LARGE_LOGIT))
         table, drop = shared(config.offsets.tops), Float32(0.0)
         if exact:
             logits, drop = _subtract_maxima(config, logits, biases)
@@ -172,8 +173,8 @@ def _fit_weights(
 
 def _rounded_logits(config: DecodeConfig, softcap: Float32, dots: list[Float32]) -> list[Float32]:
     """The units are read again, which spares the usual path their registers."""
-    units = [pick(softcap > 0.0, softcap * LOG2_E, unit) for unit in own_heads(config, shared(config.offsets.units))]
-    return [exact_product(dot, units[_head(number)]) for number, dot in enumerate(dots)]
+    units = [where(softcap > 0.0, softcap * LOG2_E, unit) for unit in own_heads(config, shared(config.offsets.units))]
+    return [mul_rn(dot, units[_head(number)]) for number, dot in enumerate(dots)]
 
 
 def _biased(values: list[Float32], biases: list[Float32]) -> list[Float32]:
@@ -205,14 +206,14 @@ def _reduce_rows(config: DecodeConfig, values: Sequence[Float32], combine: Calla
         upper, count = lane() & distance != 0, len(values) // 2
         if count:
             pairs = zip(values[:count], values[count:], strict=True)
-            values = [combine(pick(upper, high, low), from_partner(pick(upper, low, high), distance)) for low, high in pairs]
-            first += pick(upper, count, 0)
+            values = [combine(where(upper, high, low), shfl_xor(where(upper, low, high), distance)) for low, high in pairs]
+            first += where(upper, count, 0)
         else:
-            values, keeps = [combine(values[0], from_partner(values[0], distance))], keeps & (lane() & distance == 0)
+            values, keeps = [combine(values[0], shfl_xor(values[0], distance))], keeps & (lane() & distance == 0)
     for skip, value in enumerate(values):
         head = (first >> 1) * 8 + (lane() & 3) * 2 + (first & 1) + skip
         store(table + head * 16 + warp_in_group() * 4, value, when=keeps)
-    sync_named(SCORERS, WARPGROUP)
+    bar_sync(SCORERS, WARPGROUP)
     head = thread() & config.heads - 1
     return head, reduce(combine, load_words(table + head * 16, 4, Float32))
 
@@ -220,13 +221,13 @@ def _reduce_rows(config: DecodeConfig, values: Sequence[Float32], combine: Calla
 def _subtract_maxima(config: DecodeConfig, logits: list[Float32], biases: list[Float32]) -> tuple[list[Float32], Float32]:
     """Raise the tops to the true maxima. Returns the logits less those, and in a head's own thread its old top less its new one."""
     tops, leads = shared(config.offsets.tops), thread() < WARPGROUP + config.heads
-    masks = [pick(bias == -math.inf, bias, 0.0) for bias in biases]
-    head, maximum = _reduce_rows(config, _row_maxima(_biased(logits, masks)), fmax)
+    masks = [where(bias == -math.inf, bias, 0.0) for bias in biases]
+    head, tile_max = _reduce_rows(config, _row_maxima(_biased(logits, masks)), fmax)
     old = load_if(leads, tops + head * 4, 0.0, Float32)
-    store(tops + head * 4, fmax(old, maximum), when=leads)
+    store(tops + head * 4, fmax(old, tile_max), when=leads)
     store(shared(config.offsets.exact), 1, when=thread() == WARPGROUP)
-    sync_named(SCORERS, WARPGROUP)
-    return _differences(logits, own_heads(config, tops)), old - fmax(old, maximum)
+    bar_sync(SCORERS, WARPGROUP)
+    return _differences(logits, own_heads(config, tops)), old - fmax(old, tile_max)
 
 
 def _raise(
@@ -237,12 +238,12 @@ def _raise(
     It also scales the totals down to match, and leaves the factors for the value warps to do the same.
     """
     factors, leads = factors_at(config, slot), thread() < WARPGROUP + config.heads
-    head, maximum = _reduce_rows(config, _row_maxima(_biased(logits, biases)), fmax)
+    head, tile_max = _reduce_rows(config, _row_maxima(_biased(logits, biases)), fmax)
     old = load_if(leads, table + head * 4, 0.0, Float32) + drop
-    new = fmax(old, maximum - HEADROOM)
+    new = fmax(old, tile_max - HEADROOM)
     store(table + head * 4, new, when=leads)
     store(factors + head * 4, exp2(old - new), when=leads)
-    sync_named(SCORERS, WARPGROUP)
+    bar_sync(SCORERS, WARPGROUP)
     for number, factor in enumerate(own_heads(config, factors)):
         totals[number] *= factor
     return _differences(logits, own_heads(config, table))
@@ -259,14 +260,14 @@ def _write_weights(config: DecodeConfig, slot: Turn, weights: list[Float32], sca
         chosen = weights if span.narrow else bare
         pairs = [pack(span.kind, *chosen[number : number + 2]) for number in range(0, len(chosen), 2)]
         for first in range(0, len(pairs), 4):
-            store_matrices(target + copy * config.weight_bytes + first * 64, *pairs[first : first + 4], transposed=True)
+            stmatrix(target + copy * config.weight_bytes + first * 64, *pairs[first : first + 4], transposed=True)
 
 
 def _own_ratios(scales: Sequence[RowScales]) -> list[Int32]:
     """Four lanes hold the same two rows, and each takes every fourth group: the two rows' ratios for those, as f16 pairs."""
 
     def own(groups: list[Float32]) -> Float32:
-        return reduce(lambda chosen, number: pick(lane() & 3 == number, groups[number], chosen), range(1, len(groups)), groups[0])
+        return reduce(lambda chosen, number: where(lane() & 3 == number, groups[number], chosen), range(1, len(groups)), groups[0])
 
     count = len(scales[0].groups) if scales else 0
     return [pack("f16", *(own(row.groups[first : first + 4]) * row.inverse for row in scales)) for first in range(0, count, 4)]
@@ -283,7 +284,7 @@ def _write_ratios(config: DecodeConfig, slot: Turn, ratios: list[Int32]) -> None
 def _hand_over_last_factors(config: DecodeConfig, tile: Int32, head: Int32, total: Float32) -> Float32:
     """In the turn after the last tile, the factors turn the sums into means, or else undo the shifts. Returns the unshifted total."""
     gain = exp2(load(shared(config.offsets.shifts + head * 4), Float32))
-    factor = pick(merges_means(config), pick(total == 0.0, 0.0, reciprocal(total)), gain)
+    factor = where(merges_means(config), where(total == 0.0, 0.0, rcp(total)), gain)
     _claim_slot(config, slot_of(tile))
     store(factors_at(config, slot_of(tile)) + head * 4, factor, when=thread() < WARPGROUP + config.heads)
     sync_warp()

@@ -9,11 +9,12 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
-from ...primitives.arithmetic import divide, pick
-from ...primitives.cluster import arrive, await_barrier
+from ...primitives.arithmetic import divide, where
+from ...primitives.cluster import mbarrier_arrive, mbarrier_wait
+from ...primitives.convert import mul_pairs, prmt
 from ...primitives.memory import load, load_words
-from ...primitives.mma import load_matrices, multiply_pairs, permute_bytes, scale_rows
-from ...primitives.threads import from_partner, lane, sync_warp, thread
+from ...primitives.mma import ldmatrix, scale_rows
+from ...primitives.threads import lane, shfl_xor, sync_warp, thread
 from ..arguments import Arguments
 from .block import (
     NO_MORE_TILES,
@@ -61,7 +62,7 @@ def sum_values(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
         tiles = _sum_tiles(config, warp, usual, sums)
     if merges_means(config) | (load(shared(config.offsets.exact)) != 0):
         last_slot = slot_of(tiles)
-        await_barrier(barrier_at(config.offsets.weighed, last_slot), last_slot.parity)
+        mbarrier_wait(barrier_at(config.offsets.weighed, last_slot), last_slot.parity)
         _rescale(config, last_slot, sums)
     if const_expr(not config.has_few_heads):
         route = plan_route(config, arguments, task, deal, columns)
@@ -86,7 +87,7 @@ def _sum_tiles(config: DecodeConfig, warp: Int32, spans: tuple[Span, ...], sums:
 
 @cute.jit
 def _await_weights(config: DecodeConfig, slot: Turn, sums: Any) -> None:
-    await_barrier(barrier_at(config.offsets.weighed, slot), slot.parity)
+    mbarrier_wait(barrier_at(config.offsets.weighed, slot), slot.parity)
     if load(shared(config.offsets.rescale + slot.buffer * 4)) != 0:
         _rescale(config, slot, sums)
 
@@ -114,8 +115,8 @@ def _rescale(config: DecodeConfig, slot: Turn, sums: Any) -> None:
 
 def _release(config: DecodeConfig, tile: Int32) -> None:
     sync_warp()
-    arrive(barrier_at(config.offsets.stage_free, stage_of(config, tile)), when=lane() == 0)
-    arrive(barrier_at(config.offsets.slot_free, slot_of(tile)), when=lane() == 0)
+    mbarrier_arrive(barrier_at(config.offsets.stage_free, stage_of(config, tile)), when=lane() == 0)
+    mbarrier_arrive(barrier_at(config.offsets.slot_free, slot_of(tile)), when=lane() == 0)
 
 
 def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span, ...], sums: Any) -> None:
@@ -130,12 +131,12 @@ def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span,
         return load_words(ratios_at(config, slot, divide(columns[number] * 16, row.scale_group), lane() & 3) + first_row // 2, 4)
 
     def fetch_narrow(number: int, first_row: int) -> list[Int32]:
-        words = load_matrices(row_at(config, stage, first_row + lane()) + spans[number].offset(columns[number] * 16), transposed=True)
+        words = ldmatrix(row_at(config, stage, first_row + lane()) + spans[number].offset(columns[number] * 16), transposed=True)
         return words + ratios(number - number % (row.scale_group // 64), first_row) if batch and row.scale_group else words
 
     def fetch_wide(number: int, first_row: int) -> list[Int32]:
         start = row_at(config, stage, first_row + (lane() >> 4) * 8 + (lane() & 7))
-        return load_matrices(start + spans[number].offset(columns[number] * 16 + (lane() & 8)), transposed=True)
+        return ldmatrix(start + spans[number].offset(columns[number] * 16 + (lane() & 8)), transposed=True)
 
     steps = []
     for first_row in range(0, TILE, 16):
@@ -156,7 +157,7 @@ def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span,
         b = load_fragments(weights._replace(address=weights.address + row.values.index(spans[0]) * config.weight_bytes), TILE)
         if row.scale_group and spans[0].narrow:
             pairs = ratios(0, 0) + ratios(0, 32)
-            b = [[[multiply_pairs("f16", words[i], pairs[2 * k + i]) for i in (0, 1)] for words in octets] for k, octets in enumerate(b)]
+            b = [[[mul_pairs("f16", words[i], pairs[2 * k + i]) for i in (0, 1)] for words in octets] for k, octets in enumerate(b)]
         after = multiply_by_warp(before, steps, b)
     for number, values in after.items():
         for i, value in enumerate(values):
@@ -166,9 +167,9 @@ def _add_tile(config: DecodeConfig, tile: Int32, warp: Int32, spans: tuple[Span,
 def _widen_values(span: Span, k: int, fetched: list[Int32]) -> Iterator[Term]:
     """A word holds two channels of two rows. So rows g and g + 8 of the product are the column's channels 2 g and 2 g + 1."""
     words, ratios = fetched[:4], fetched[4:]
-    by_channel = [WIDEN[span.element](permute_bytes(word, 0, 0x3120)) for word in words]
+    by_channel = [WIDEN[span.element](prmt(word, 0, 0x3120)) for word in words]
     if ratios:
-        by_channel = [[multiply_pairs("f16", pair, ratio) for pair in pairs] for pairs, ratio in zip(by_channel, ratios, strict=True)]
+        by_channel = [[mul_pairs("f16", pair, ratio) for pair in pairs] for pairs, ratio in zip(by_channel, ratios, strict=True)]
     for skip in (0, 1):
         yield Term("f16", by_channel[2 * skip] + by_channel[2 * skip + 1], k + skip)
 
@@ -180,7 +181,7 @@ def _keep_values(span: Span, k: int, words: list[Int32]) -> Iterator[Term]:
 def _describe_columns(config: DecodeConfig, warp: Int32, is_last: Boolean) -> list[Column]:
     row, columns = lane() >> 2, []
     for number, usual, last in zip(_columns(config, warp), _spans(config, 0), _spans(config, VALUE_WARPS - 1), strict=True):
-        pair = row if last.narrow else pick(is_last | (not usual.narrow), (row >> 1) + (row & 1) * 4, row)
+        pair = row if last.narrow else where(is_last | (not usual.narrow), (row >> 1) + (row & 1) * 4, row)
         columns.append(Column(number, pair, wanted=warp < 4 if config.value_dim == 64 else None))
     return columns
 
@@ -212,6 +213,6 @@ def _trade(values: list[Float32]) -> list[Float32]:
     """16-bit values leave a thread channels g and g + 8. It trades one with the thread that has g ^ 1, and so gets two neighbours."""
     traded, odd = list(values), lane() & 4 != 0
     for low in (number for number in range(len(values)) if number % 4 < 2):
-        received = from_partner(pick(odd, values[low], values[low + 2]), 4)
-        traded[low], traded[low + 2] = pick(odd, received, values[low]), pick(odd, values[low + 2], received)
+        received = shfl_xor(where(odd, values[low], values[low + 2]), 4)
+        traded[low], traded[low + 2] = where(odd, received, values[low]), where(odd, values[low + 2], received)
     return traded

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...contract import Device, Limits
-from ..arguments import Shape, Storage
+from ...formats import Storage
+from ..arguments import Shape
 from ..plans import AttentionConfig, Plan, Work
 
 WARPS = 8  # as many as can have 255 registers each
@@ -53,7 +54,7 @@ class GeneralConfig(AttentionConfig):
         return self.results_at + WARPS * self.value_steps * STEP_BYTES
 
     @property
-    def shared_bytes(self) -> int:
+    def smem_bytes(self) -> int:
         return self.statistics_at + WARPS * HEADS * 8
 
     @property
@@ -61,7 +62,7 @@ class GeneralConfig(AttentionConfig):
         return self.has_clusters
 
     @property
-    def early_launch(self) -> bool:
+    def use_pdl(self) -> bool:
         return self.has_clusters
 
     def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:

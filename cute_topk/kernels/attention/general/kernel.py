@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, const_expr, cute
 
-from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, widen
+from ...common.paging import Place, head_address
+from ...contract import PagedTensor
+from ...primitives.arithmetic import exp2, fmax, mul_rn, rcp, to_u64, where
+from ...primitives.convert import pack, unpack
 from ...primitives.memory import load_words, load_words_if, store
-from ...primitives.mma import multiply_in_warp, pack, transpose_matrix, unpack
-from ...primitives.quantise import exact_product
-from ...primitives.threads import admit_next_kernel, await_previous_kernel, ballot, from_lane, lane, sync_named
-from ..arguments import Arguments, Rows, Source
-from ..positions import Entries, Place, count_tiles, find_entries, head_address, is_present, load_index, load_place
-from ..softmax import LOWEST, Logits, across_quad, cap, describe_logits
+from ...primitives.mma import mma_sync, movmatrix
+from ...primitives.threads import ballot, bar_sync, lane, pdl_trigger, pdl_wait, shfl
+from ..arguments import Arguments, Source
+from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place
+from ..softmax import LOWEST, Logits, cap, describe_logits, reduce_quad
 from .config import SCORE_BYTES, TILE, GeneralConfig
 from .formats import FORMATS
 from .formats.pieces import Format, Piece, Row
@@ -61,9 +63,9 @@ class Lookahead(NamedTuple):
 
 def attend_general(config: GeneralConfig, arguments: Arguments) -> None:
     seat = find_seat(config, arguments)
-    if config.early_launch:
-        await_previous_kernel()
-        admit_next_kernel()
+    if config.use_pdl:
+        pdl_wait()
+        pdl_trigger()
     tops, totals = [Float32(LOWEST)] * 2, [Float32(0)] * 2
     for number, (storage, source) in enumerate(zip(config.sources, (arguments.first, arguments.second), strict=False)):
         format = FORMATS[storage.format](storage, seat.kind)
@@ -132,12 +134,12 @@ def load_query(reader: Reader) -> Query:
     config, arguments, seat = reader.config, reader.arguments, reader.seat
     steps = [channels_of(config, seat, step).first for step in range(config.key_steps)]
     heads = [(head_address(arguments.query, seat.token, seat.heads[half]), seat.live[half]) for half in (0, 1)]
-    pairs = [[load_words_if(live & (first < arguments.dim), head + widen(first * 2), 4) for head, live in heads] for first in steps]
+    pairs = [[load_words_if(live & (first < arguments.dim), head + to_u64(first * 2), 4) for head, live in heads] for first in steps]
     if not reader.format.has_channel_scales:
         return Query([pairs], None)
     scales = [channel_scales(reader.source.key_scale, reader.kv_head, first, arguments.dim) for first in steps]
-    largest = across_quad(functools.reduce(fmax, [fmax(x, -x) for step in scales for x in step], Float32(1e-30)), fmax)
-    inverse = reciprocal(largest)
+    largest = reduce_quad(functools.reduce(fmax, [fmax(x, -x) for step in scales for x in step], Float32(1e-30)), fmax)
+    inverse = rcp(largest)
 
     def scaled(pair: Int32, factors: list[Float32], term: int) -> Int32:
         values = [x * (factor * inverse) for x, factor in zip(unpack(seat.kind, pair), factors, strict=True)]
@@ -159,9 +161,9 @@ def fetch_values(reader: Reader, place: Place) -> Words:
     return fetch_tile(reader, place, reader.source.values, reader.config.value_steps, reader.arguments.value_dim)
 
 
-def fetch_tile(reader: Reader, place: Place, tensor: Rows, steps: int, width: Int32) -> Words:
+def fetch_tile(reader: Reader, place: Place, tensor: PagedTensor, steps: int, width: Int32) -> Words:
     """Lane l loads from the rows l / 4 and l / 4 + 8."""
-    places = [Place(*(from_lane(part, (lane() >> 2) + 8 * half) for part in place)) for half in (0, 1)]
+    places = [Place(*(shfl(part, (lane() >> 2) + 8 * half) for part in place)) for half in (0, 1)]
 
     def fetch(place: Place, step: int) -> list[Int32]:
         channels = channels_of(reader.config, reader.seat, step)
@@ -187,16 +189,16 @@ def score(reader: Reader, query: Query, keys: list[list[Piece]]) -> list[Float32
         for half, piece in enumerate(pieces):
             sums = dots[half] if piece.factor is None else zeros
             for (upper, lower), j in itertools.product((term[step] for term in query.terms), (0, 2)):
-                sums = multiply_in_warp(reader.seat.kind, sums, [upper[j], lower[j], upper[j + 1], lower[j + 1]], piece.pairs[j : j + 2])
+                sums = mma_sync(reader.seat.kind, sums, [upper[j], lower[j], upper[j + 1], lower[j + 1]], piece.pairs[j : j + 2])
             if piece.factor is not None:
-                factors = [from_lane(piece.factor, (lane() & 3) * 8 + 4 * i) for i in (0, 1)]
+                factors = [shfl(piece.factor, (lane() & 3) * 8 + 4 * i) for i in (0, 1)]
                 sums = [old + new * factors[i % 2] for i, (old, new) in enumerate(zip(dots[half], sums, strict=True))]
             dots[half] = sums
     return [dot if query.factor is None else dot * query.factor for dot in dots[0] + dots[1]]
 
 
 def sync_team(reader: Reader) -> None:
-    sync_named(1 + reader.seat.team, 32 * reader.config.team_warps)
+    bar_sync(1 + reader.seat.team, 32 * reader.config.team_warps)
 
 
 def add_up_team(reader: Reader, dots: list[Float32], side: Int32) -> list[Float32]:
@@ -218,15 +220,15 @@ def add_up_team(reader: Reader, dots: list[Float32], side: Int32) -> list[Float3
 def to_logits(logits: Logits, dots: list[Float32]) -> list[Float32]:
     if logits.capped:
         dots = cap(logits, dots)
-    return [exact_product(dot, logits.outer) for dot in dots]
+    return [mul_rn(dot, logits.outer) for dot in dots]
 
 
 def weigh(kind: str, running: Running, logits: list[Float32], present: Int32) -> tuple[Running, list[Int32]]:
     """Move the softmax on to the tile's maxima. Gives the tile's weights as the A operand of mma.sync."""
     present = present >> 2 * (lane() & 3)
-    logits = [pick(present & 1 << (i // 4 * 8 + i % 2) != 0, logit, -math.inf) for i, logit in enumerate(logits)]
+    logits = [where(present & 1 << (i // 4 * 8 + i % 2) != 0, logit, -math.inf) for i, logit in enumerate(logits)]
     heads = [logits[2 * m : 2 * m + 2] + logits[2 * m + 4 : 2 * m + 6] for m in (0, 1)]
-    tops = [across_quad(functools.reduce(fmax, heads[m], running.tops[m]), fmax) for m in (0, 1)]
+    tops = [reduce_quad(functools.reduce(fmax, heads[m], running.tops[m]), fmax) for m in (0, 1)]
     decays = [exp2(running.tops[m] - tops[m]) for m in (0, 1)]
     weights = [[exp2(logit - tops[m]) for logit in heads[m]] for m in (0, 1)]
     totals = [functools.reduce(operator.add, weights[m], running.totals[m] * decays[m]) for m in (0, 1)]
@@ -240,9 +242,9 @@ def accumulate(reader: Reader, running: Running, weights: list[Int32], values: l
 
     def pair_of_rows(piece: Piece, j: int) -> Int32:
         pair = piece.pairs[j]
-        return transpose_matrix(pair if piece.factor is None else pack(kind, *(x * piece.factor for x in unpack(kind, pair))))
+        return movmatrix(pair if piece.factor is None else pack(kind, *(x * piece.factor for x in unpack(kind, pair))))
 
     for step, pieces in enumerate(values[: reader.config.value_steps]):
         for j in range(4):
-            sums[4 * step + j] = multiply_in_warp(kind, sums[4 * step + j], weights, [pair_of_rows(piece, j) for piece in pieces])
+            sums[4 * step + j] = mma_sync(kind, sums[4 * step + j], weights, [pair_of_rows(piece, j) for piece in pieces])
     return running._replace(sums=sums)

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32, const_expr, cute, range_constexpr
 
-from ...primitives.arithmetic import exp2, fmax, pick, widen
-from ...primitives.cluster import arrive_in_cluster, await_cluster, in_block, load_from_block
+from ...common.paging import head_address
+from ...contract import Scales
+from ...primitives.arithmetic import exp2, fmax, to_u64, where
+from ...primitives.cluster import cluster_arrive, cluster_wait, ld_dsmem, mapa
+from ...primitives.convert import pack
 from ...primitives.memory import load_words, store
-from ...primitives.mma import pack
 from ...primitives.threads import lane, sync_block
-from ..arguments import Arguments, Scales
-from ..positions import head_address
-from ..softmax import LOWEST, across_quad, load_sink, normaliser, store_lse
+from ..arguments import Arguments
+from ..softmax import LOWEST, load_sink, normaliser, reduce_quad, store_lse
 from .config import HEADS, STEP, STEP_BYTES, GeneralConfig
 from .seat import Seat, channel_scales, channels_of
 
@@ -73,8 +74,8 @@ def _statistics(config: GeneralConfig, seat: Seat, team: Int32 | int, half: Int3
 
 def _sync_teams(config: GeneralConfig) -> None:
     if config.clustered:
-        arrive_in_cluster("release")
-        await_cluster()
+        cluster_arrive("release")
+        cluster_wait()
     else:
         sync_block()
 
@@ -83,7 +84,7 @@ def _sync_teams(config: GeneralConfig) -> None:
 def merge_teams(config: GeneralConfig, arguments: Arguments, seat: Seat, tops: list[Float32], totals: list[Float32]) -> None:
     """Weigh the teams' deposits against each other and write the result. The teams take the steps and halves of the heads in turn."""
     for half in range_constexpr(2):
-        total = across_quad(totals[half], operator.add)
+        total = reduce_quad(totals[half], operator.add)
         store(_statistics(config, seat, seat.team, half), tops[half], total, when=(seat.member == 0) & (lane() & 3 == 0))
     _sync_teams(config)
     for piece in range(seat.turn, 2 * config.value_steps, config.teams * seat.blocks):
@@ -98,7 +99,7 @@ def merge_teams(config: GeneralConfig, arguments: Arguments, seat: Seat, tops: l
 def _add_block(config: GeneralConfig, seat: Seat, merged: Merged, block: Int32, step: Int32, half: Int32) -> Merged:
     def read(address: Int32, count: int) -> list[Float32]:
         if config.clustered:
-            return load_from_block(True, in_block(address, block), [Float32(0)] * count)
+            return ld_dsmem(True, mapa(address, block), [Float32(0)] * count)
         return load_words(address, count, Float32)
 
     def deposited(team: int) -> Merged:
@@ -116,9 +117,9 @@ def _add_block(config: GeneralConfig, seat: Seat, merged: Merged, block: Int32, 
 
 
 def _write(config: GeneralConfig, arguments: Arguments, seat: Seat, merged: Merged, step: Int32, half: Int32) -> None:
-    head, live = seat.heads[0] + 8 * half, pick(half == 0, *seat.live)
+    head, live = seat.heads[0] + 8 * half, where(half == 0, *seat.live)
     channel = channels_of(config, seat, 0).first + step * (config.team_warps * STEP)
     store_lse(arguments, seat.token, head, merged.top, merged.total, live & (channel == 0))
     factor = normaliser(merged.top, merged.total, load_sink(arguments, head, live))
     pairs = [pack(seat.kind, merged.sums[i] * factor, merged.sums[i + 1] * factor) for i in range(0, 8, 2)]
-    store(head_address(arguments.out, seat.token, head) + widen(channel * 2), *pairs, when=live & (channel < arguments.value_dim))
+    store(head_address(arguments.out, seat.token, head) + to_u64(channel * 2), *pairs, when=live & (channel < arguments.value_dim))

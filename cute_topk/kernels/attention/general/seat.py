@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
+from ...contract import Scales
 from ...formats import KINDS
-from ...primitives.arithmetic import divide, pick, widen
-from ...primitives.cluster import cluster_number, cluster_rank, cluster_size
-from ...primitives.memory import load_if, shared_base
-from ...primitives.threads import from_lane, lane, warp
-from ..arguments import Arguments, Scales
+from ...primitives.arithmetic import divide, to_u64, where
+from ...primitives.cluster import cluster_id, cluster_rank, cluster_size
+from ...primitives.memory import load_if, smem_base
+from ...primitives.threads import lane, shfl, warp
+from ..arguments import Arguments
 from .config import HEADS, STEP, GeneralConfig
 from .formats.pieces import Channels
 
@@ -29,15 +30,15 @@ class Seat(NamedTuple):
 
 def find_seat(config: GeneralConfig, arguments: Arguments) -> Seat:
     (block, group, _), (grid, groups, _) = cute.arch.block_idx(), cute.arch.grid_dim()
-    cluster, blocks, rank = (cluster_number(), cluster_size(), cluster_rank()) if config.clustered else (block, 1, 0)
+    cluster, blocks, rank = (cluster_id(), cluster_size(), cluster_rank()) if config.clustered else (block, 1, 0)
     group_heads, parts = divide(arguments.heads, groups), divide(grid, arguments.tokens * blocks)
     token = divide(cluster, parts)
     skipped = (cluster - token * parts) * HEADS
     within = [skipped + (lane() >> 2) + 8 * half for half in (0, 1)]
-    number = from_lane(warp(), 0)  # tells the compiler that the lanes agree
+    number = shfl(warp(), 0)  # tells the compiler that the lanes agree
     return Seat(
         kind=KINDS[config.dtype],
-        shared=shared_base(),
+        shared=smem_base(),
         token=token,
         first_head=group * group_heads + skipped,
         heads=[group * group_heads + head for head in within],
@@ -57,6 +58,6 @@ def channels_of(config: GeneralConfig, seat: Seat, step: int) -> Channels:
 
 def channel_scales(scales: Scales, kv_head: Int32, first: Int32, width: Int32) -> list[Float32]:
     """Of eight channels; zeros beyond the width."""
-    address, inside = scales.address + widen(kv_head) * Int64(scales.head_stride), first < width
-    places = [address + widen((first + i) * scales.channel_stride) for i in range(8)]
-    return [load_if(inside & (scales.address != 0), place, pick(inside, 1.0, 0.0), Float32) for place in places]
+    address, inside = scales.address + to_u64(kv_head) * Int64(scales.head_stride), first < width
+    places = [address + to_u64((first + i) * scales.channel_stride) for i in range(8)]
+    return [load_if(inside & (scales.address != 0), place, where(inside, 1.0, 0.0), Float32) for place in places]

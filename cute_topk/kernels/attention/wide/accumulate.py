@@ -3,18 +3,10 @@
 from cutlass import Float32, Int32, const_expr, cute
 
 from ...formats import KINDS
+from ...primitives.asm import pin
 from ...primitives.memory import load, load_words
-from ...primitives.mma import (
-    await_products,
-    begin_products,
-    commit_products,
-    describe_matrix,
-    multiply_in_group,
-    pin,
-    publish_to_async_units,
-    scale_rows,
-)
-from ...primitives.threads import any_in_warp, from_lane
+from ...primitives.mma import fence_proxy_async, scale_rows, smem_descriptor, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
+from ...primitives.threads import shfl, vote_any
 from ..arguments import Arguments
 from .config import CHUNK, CHUNK_BYTES, STEP, TILE, WideConfig
 from .results import CHANNELS, merge_parts, stage_sums, write_out
@@ -44,7 +36,7 @@ def accumulate(config: WideConfig, arguments: Arguments, warp: Int32, half: Int3
     slot = first_slot()
     await_opening(config, slot, SCORED)
     for turn in range(count_items(config, arguments)):
-        tiles = from_lane(load(note_of(config, slot) + WORD), 0)
+        tiles = shfl(load(note_of(config, slot) + WORD), 0)
         hand_on(config, slot, FREED)
         hand_on(config, advance(slot), FREED)
         slot = advance(slot, 2)
@@ -62,25 +54,25 @@ def accumulate(config: WideConfig, arguments: Arguments, warp: Int32, half: Int3
 
 @cute.jit
 def decay_sums(sums: list[Float32], decays: list[Float32]) -> list[Float32]:
-    if any_in_warp((decays[0] != 1.0) | (decays[1] != 1.0)):
+    if vote_any((decays[0] != 1.0) | (decays[1] != 1.0)):
         sums = scale_rows(sums, decays)
     return sums
 
 
 def add_tile(config: WideConfig, sums: list[Float32], slot: Slot, warp: Int32, half: Int32) -> list[Float32]:
-    weights = describe_matrix(weights_of(config, slot), 128, 512)
-    values = describe_matrix(rows_of(config, slot) + half * (CHANNELS // CHUNK * CHUNK_BYTES), CHUNK_BYTES, 1024, swizzle=128)
+    weights = smem_descriptor(weights_of(config, slot), 128, 512)
+    values = smem_descriptor(rows_of(config, slot) + half * (CHANNELS // CHUNK * CHUNK_BYTES), CHUNK_BYTES, 1024, swizzle=128)
     await_slot(config, slot, SCORED)
     decays = load_words(factors_of(config, slot, warp), 2, Float32)
-    publish_to_async_units()  # on behalf of the scorers, who have no time to spare
+    fence_proxy_async()  # on behalf of the scorers, who have no time to spare
     sums = decay_sums(sums, decays)
     parts = [sums[first : first + WIDEST // 2] for first in range(0, len(sums), WIDEST // 2)]
-    begin_products()
+    wgmma_fence()
     for step in range(TILE // STEP):
         for i, part in enumerate(parts):
             b = values + (i * WIDEST // CHUNK * CHUNK_BYTES + step * STEP * CHUNK * 2) // 16
-            parts[i] = multiply_in_group(KINDS[config.dtype], part, weights + step * 256 // 16, b, transposed=True)
-    commit_products()
-    await_products()
+            parts[i] = wgmma(KINDS[config.dtype], part, weights + step * 256 // 16, b, transposed=True)
+    wgmma_commit()
+    wgmma_wait()
     hand_on(config, slot, FREED)
     return pin([value for part in parts for value in part])

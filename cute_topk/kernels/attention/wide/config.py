@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...contract import Device, Limits
-from ..arguments import Shape, Storage
+from ...formats import Storage
+from ..arguments import Shape
 from ..plans import AttentionConfig, Plan, Work
 
 HEADS = 64  # the M of wgmma
@@ -65,7 +66,7 @@ class WideConfig(AttentionConfig):
         return self.query_at + (self.steps - self.held_steps) * QUERY_STEP_BYTES
 
     @property
-    def shared_bytes(self) -> int:
+    def smem_bytes(self) -> int:
         return self.notes_at + SLOTS * NOTE_BYTES
 
     @property
@@ -73,7 +74,7 @@ class WideConfig(AttentionConfig):
         return self.split
 
     @property
-    def early_launch(self) -> bool:
+    def use_pdl(self) -> bool:
         return True
 
     def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, Int64, const_expr, cute, range_constexpr
 
-from ...primitives.arithmetic import divide, widen
-from ...primitives.cluster import arrive, arrive_after_copies
-from ...primitives.memory import await_copies, commit_copies, copy_or_zero, store
-from ...primitives.threads import ballot, from_lane, lane
+from ...common.paging import head_address, row_address
+from ...primitives.arithmetic import divide, to_u64
+from ...primitives.cluster import cp_async_mbarrier_arrive_noinc, mbarrier_arrive
+from ...primitives.memory import cp_async_commit, cp_async_wait, cp_async_zfill, store
+from ...primitives.threads import ballot, lane, shfl
 from ..arguments import Arguments, Source
-from ..positions import Entries, count_tiles, find_entries, head_address, is_present, load_index, load_place, row_address
+from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place
 from .config import CHUNK, CHUNK_BYTES, TILE, WideConfig
 from .ring import (
     FILLED,
@@ -54,14 +55,14 @@ def gather(config: WideConfig, arguments: Arguments, warp: Int32) -> None:
     if cursor.ahead < 2:
         await_slot(config, cursor.slot, FREED)
         finish_slot(config, cursor.slot, Int32(0))
-    commit_copies()
-    await_copies()
+    cp_async_commit()
+    cp_async_wait()
 
 
 def own_tiles(config: WideConfig, entries: Entries) -> Int32:
     """The same in every block of a cluster, so that their rings stay alike. The shuffle lets the cursor live in uniform registers."""
     parts, _ = share_of_tiles(config)
-    return from_lane(divide(count_tiles(entries, TILE) + parts - 1, parts), 0)
+    return shfl(divide(count_tiles(entries, TILE) + parts - 1, parts), 0)
 
 
 def step(cursor: Cursor) -> Cursor:
@@ -101,14 +102,14 @@ def copy_rows(config: WideConfig, slot: Slot, address: Int64, present: Int32) ->
     await_slot(config, slot, FREED)
     for first in cutlass.range(0, TILE, 4, unroll=1):
         row = first + (lane() >> 3)
-        target, source = unit_address(rows_of(config, slot), row, lane()), from_lane(address, row) + widen((lane() & 7) * 16)
+        target, source = unit_address(rows_of(config, slot), row, lane()), shfl(address, row) + to_u64((lane() & 7) * 16)
         for chunk in range_constexpr(config.chunks):
-            copy_or_zero(target + chunk * CHUNK_BYTES, source + chunk * CHUNK * 2, (present >> row) & 1 != 0)
+            cp_async_zfill(target + chunk * CHUNK_BYTES, source + chunk * CHUNK * 2, (present >> row) & 1 != 0)
 
 
 def finish_slot(config: WideConfig, slot: Slot, word: Int32) -> None:
     """The copies arrive at FILLED by themselves, so the warp goes straight on to its next indices."""
     note = note_of(config, slot)
     store(note + WORD, word, when=lane() == 0)
-    arrive(note + FILLED, when=lane() == 0)
-    arrive_after_copies(note + FILLED)
+    mbarrier_arrive(note + FILLED, when=lane() == 0)
+    cp_async_mbarrier_arrive_noinc(note + FILLED)

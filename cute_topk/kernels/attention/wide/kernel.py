@@ -8,7 +8,7 @@ Four warpgroups pass tiles round a ring (ring.py): gatherers, scorers, and two o
 
 from cutlass import cute
 
-from ...primitives.threads import admit_next_kernel, await_previous_kernel, from_lane, set_registers, sync_block, thread, warp
+from ...primitives.threads import pdl_trigger, pdl_wait, setmaxnreg, shfl, sync_block, thread, warp
 from ..arguments import Arguments
 from .accumulate import accumulate
 from .config import WideConfig
@@ -25,16 +25,16 @@ GATHER_REGISTERS, SCORE_REGISTERS, SUM_REGISTERS = 24, 168, 160
 def attend_wide(config: WideConfig, arguments: Arguments) -> None:
     if thread() == 0:
         make_barriers(config)
-    number = from_lane(warp(), 0)  # tells the compiler that the lanes agree
+    number = shfl(warp(), 0)  # tells the compiler that the lanes agree
     sync_block()
-    await_previous_kernel()
-    admit_next_kernel()
+    pdl_wait()
+    pdl_trigger()
     if number < 4:
-        set_registers(GATHER_REGISTERS, REGISTERS_AT_LAUNCH)
+        setmaxnreg(GATHER_REGISTERS, REGISTERS_AT_LAUNCH)
         gather(config, arguments, number)
     elif number < 8:
-        set_registers(SCORE_REGISTERS, REGISTERS_AT_LAUNCH)
+        setmaxnreg(SCORE_REGISTERS, REGISTERS_AT_LAUNCH)
         score(config, arguments, number & 3)
     else:
-        set_registers(SUM_REGISTERS, REGISTERS_AT_LAUNCH)
+        setmaxnreg(SUM_REGISTERS, REGISTERS_AT_LAUNCH)
         accumulate(config, arguments, number & 3, (number >> 2) & 1)

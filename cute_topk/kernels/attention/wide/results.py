@@ -6,14 +6,15 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
+from ...common.paging import head_address
 from ...formats import KINDS
-from ...primitives.arithmetic import exp2, fmax, pick, reciprocal, smaller, widen
-from ...primitives.cluster import arrive_in_cluster, await_cluster, in_block, load_from_block
+from ...primitives.arithmetic import exp2, fmax, minimum, rcp, to_u64, where
+from ...primitives.cluster import cluster_arrive, cluster_wait, ld_dsmem, mapa
+from ...primitives.convert import pack, unpack
 from ...primitives.memory import load_words, store
-from ...primitives.mma import pack, store_matrices, unpack
-from ...primitives.threads import from_lane, lane, sync_warp
+from ...primitives.mma import stmatrix
+from ...primitives.threads import lane, shfl, sync_warp
 from ..arguments import Arguments
-from ..positions import head_address
 from ..softmax import LOWEST, load_sink, normaliser, store_lse
 from .config import MOST_PARTS, VALUE_DIM, WideConfig
 from .ring import FACTORS, Item, Slot, advance, note_of, opening_at, share_of_tiles
@@ -28,13 +29,13 @@ def stage_sums(config: WideConfig, sums: list[Float32], opening: Slot, warp: Int
     rows = opening_at(config, opening, half) + warp * (16 * PITCH)
     for first in range(0, len(sums), 8):
         pairs = [pack(KINDS[config.dtype], *sums[i : i + 2]) for i in range(first, first + 8, 2)]
-        store_matrices(rows + (lane() & 15) * PITCH + (lane() >> 4) * 16 + first * 4, *pairs)
+        stmatrix(rows + (lane() & 15) * PITCH + (lane() >> 4) * 16 + first * 4, *pairs)
     sync_warp()
     return rows + lane() * 16
 
 
 def _store_head(arguments: Arguments, item: Item, head: Int32, half: Int32, pairs: list[Int32], when: Any = True) -> None:
-    address = head_address(arguments.out, item.token, head) + widen(half * (CHANNELS * 2) + lane() * 16)
+    address = head_address(arguments.out, item.token, head) + to_u64(half * (CHANNELS * 2) + lane() * 16)
     store(address, *pairs, when=(head < arguments.heads) & when)
 
 
@@ -50,13 +51,13 @@ def merge_parts(config: WideConfig, arguments: Arguments, item: Item, staged: In
     parts, part = share_of_tiles(config)
     head = item.first_head + 16 * warp + (lane() & 15)
     sink = load_sink(arguments, head, head < arguments.heads)
-    arrive_in_cluster("release")
-    await_cluster()
+    cluster_arrive("release")
+    cluster_wait()
     weights = _weigh_parts(config, arguments, item, opening, head, sink, warp, half)
     for row in range(part, 16, parts * HEADS_AT_ONCE):
         _merge_heads(config, arguments, item, staged, weights, [row + i * parts for i in range(HEADS_AT_ONCE)], warp, half)
-    arrive_in_cluster("release")
-    await_cluster()  # a block's shared memory ends with it
+    cluster_arrive("release")
+    cluster_wait()  # a block's shared memory ends with it
 
 
 def _weigh_parts(
@@ -67,11 +68,11 @@ def _weigh_parts(
 
     def of_each_part(slot: Slot, absent: float) -> list[Float32]:
         own = note_of(config, slot) + FACTORS + warp * 64 + (lane() & 7) * 8 + (lane() >> 3 & 1) * 4
-        return [load_from_block(i < parts, in_block(own, smaller(i, parts - 1)), [Float32(absent)])[0] for i in range(MOST_PARTS)]
+        return [ld_dsmem(i < parts, mapa(own, minimum(i, parts - 1)), [Float32(absent)])[0] for i in range(MOST_PARTS)]
 
     inverses, tops = of_each_part(opening, 0.0), of_each_part(advance(opening), LOWEST)
     top = functools.reduce(fmax, tops)
-    weights = [pick(inverse == 0.0, 0.0, exp2(own - top) * reciprocal(inverse)) for inverse, own in zip(inverses, tops, strict=True)]
+    weights = [where(inverse == 0.0, 0.0, exp2(own - top) * rcp(inverse)) for inverse, own in zip(inverses, tops, strict=True)]
     total = functools.reduce(operator.add, weights)
     store_lse(arguments, item.token, head, top, total, (head < arguments.heads) & (part == 0) & (half == 0) & (lane() < 16))
     return [weight * normaliser(top, total, sink) for weight in weights]
@@ -81,13 +82,11 @@ def _merge_heads(
     config: WideConfig, arguments: Arguments, item: Item, staged: Int32, weights: list[Float32], rows: list[Int32], warp: Int32, half: Int32
 ) -> None:
     kind, (parts, _) = KINDS[config.dtype], share_of_tiles(config)
-    blocks = [in_block(staged, smaller(i, parts - 1)) for i in range(MOST_PARTS)]
-    loads = [
-        [load_from_block((i < parts) & (row < 16), block + row * PITCH, [Int32(0)] * 4) for i, block in enumerate(blocks)] for row in rows
-    ]
+    blocks = [mapa(staged, minimum(i, parts - 1)) for i in range(MOST_PARTS)]
+    loads = [[ld_dsmem((i < parts) & (row < 16), block + row * PITCH, [Int32(0)] * 4) for i, block in enumerate(blocks)] for row in rows]
     for row, loaded in zip(rows, loads, strict=True):
         merged = [Float32(0)] * 8
-        for pairs, weight in zip(loaded, [from_lane(weight, row & 15) for weight in weights], strict=True):
+        for pairs, weight in zip(loaded, [shfl(weight, row & 15) for weight in weights], strict=True):
             values = [value for pair in pairs for value in unpack(kind, pair)]
             merged = [old + value * weight for old, value in zip(merged, values, strict=True)]
         pairs = [pack(kind, *merged[i : i + 2]) for i in range(0, 8, 2)]

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, cute
 
-from ...primitives.arithmetic import divide, pick, shift_right
-from ...primitives.cluster import arrive, await_barrier, cluster_number, cluster_rank, cluster_size, make_barrier
-from ...primitives.memory import shared_base
-from ...primitives.threads import from_lane, lane, sync_warp
+from ...primitives.arithmetic import divide, shift_right, where
+from ...primitives.cluster import cluster_id, cluster_rank, cluster_size, mbarrier_arrive, mbarrier_init, mbarrier_wait
+from ...primitives.memory import smem_base
+from ...primitives.threads import lane, shfl, sync_warp
 from ..arguments import Arguments
 from .config import CHUNK, CHUNK_BYTES, HEADS, NOTE_BYTES, SLOTS, WideConfig
 
@@ -39,12 +39,12 @@ class Item(NamedTuple):
 
 def first_slot() -> Slot:
     """The shuffle keeps the compiler from deriving the base anew, from a slow special register, for every tile."""
-    return Slot(from_lane(shared_base() + lane(), 0), Int32(0), Int32(0))
+    return Slot(shfl(smem_base() + lane(), 0), Int32(0), Int32(0))
 
 
 def advance(slot: Slot, steps: int = 1) -> Slot:
     wraps = slot.number >= SLOTS - steps
-    return Slot(slot.base, slot.number + pick(wraps, steps - SLOTS, steps), slot.parity ^ Int32(wraps))
+    return Slot(slot.base, slot.number + where(wraps, steps - SLOTS, steps), slot.parity ^ Int32(wraps))
 
 
 def rows_of(config: WideConfig, slot: Slot) -> Int32:
@@ -57,7 +57,7 @@ def weights_of(config: WideConfig, slot: Slot) -> Int32:
 
 def opening_at(config: WideConfig, first: Slot, which: Int32) -> Int32:
     """The rows of an opening's first or second slot."""
-    return pick(which == 0, rows_of(config, first), rows_of(config, advance(first)))
+    return where(which == 0, rows_of(config, first), rows_of(config, advance(first)))
 
 
 def unit_address(chunk: Int32, row: Int32, unit: Int32) -> Int32:
@@ -77,12 +77,12 @@ def factors_of(config: WideConfig, slot: Slot, warp: Int32) -> Int32:
 def make_barriers(config: WideConfig) -> None:
     for number in range(SLOTS):
         for barrier, arrivals in ARRIVALS.items():
-            make_barrier(shared_base() + (config.notes_at + number * NOTE_BYTES + barrier), arrivals)
+            mbarrier_init(smem_base() + (config.notes_at + number * NOTE_BYTES + barrier), arrivals)
 
 
 def await_slot(config: WideConfig, slot: Slot, barrier: int) -> None:
     """A slot is free in one lap when it was freed in the lap before."""
-    await_barrier(note_of(config, slot) + barrier, slot.parity ^ int(barrier == FREED))
+    mbarrier_wait(note_of(config, slot) + barrier, slot.parity ^ int(barrier == FREED))
 
 
 def await_opening(config: WideConfig, first: Slot, barrier: int) -> None:
@@ -93,7 +93,7 @@ def await_opening(config: WideConfig, first: Slot, barrier: int) -> None:
 def hand_on(config: WideConfig, slot: Slot, barrier: int, when: Any = True) -> None:
     """The whole warp is done with the slot."""
     sync_warp()
-    arrive(note_of(config, slot) + barrier, when=(lane() == 0) & when)
+    mbarrier_arrive(note_of(config, slot) + barrier, when=(lane() == 0) & when)
 
 
 def share_of_tiles(config: WideConfig) -> tuple[Any, Any]:
@@ -114,6 +114,6 @@ def count_items(config: WideConfig, arguments: Arguments) -> Int32:
 
 def find_item(config: WideConfig, arguments: Arguments, turn: Int32) -> Item:
     """Neighbouring blocks work on the same token at the same time, so that its rows come from memory once."""
-    number = cluster_number() if config.split else cute.arch.block_idx()[0] + turn * cute.arch.grid_dim()[0]
+    number = cluster_id() if config.split else cute.arch.block_idx()[0] + turn * cute.arch.grid_dim()[0]
     token = divide(number, _items_per_token(arguments))
     return Item(token, (number - token * _items_per_token(arguments)) * HEADS)

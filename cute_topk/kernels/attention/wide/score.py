@@ -12,24 +12,14 @@ from typing import NamedTuple
 from cutlass import Boolean, Float32, Int32, cute
 
 from ...formats import KINDS
-from ...primitives.arithmetic import exp2, fma, fmax, magnitude, pick
+from ...primitives.arithmetic import exp2, fabs, fma, fmax, mul_rn, where
+from ...primitives.asm import pin
+from ...primitives.convert import pack
 from ...primitives.memory import load, store
-from ...primitives.mma import (
-    await_products,
-    begin_products,
-    commit_products,
-    describe_matrix,
-    load_matrices,
-    multiply_in_group,
-    pack,
-    pin,
-    publish_to_async_units,
-    store_matrices,
-)
-from ...primitives.quantise import exact_product
-from ...primitives.threads import any_in_warp, from_lane, lane, sync_named
+from ...primitives.mma import fence_proxy_async, ldmatrix, smem_descriptor, stmatrix, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
+from ...primitives.threads import bar_sync, lane, shfl, vote_any
 from ..arguments import Arguments
-from ..softmax import LARGE_LOGIT, LOWEST, Logits, across_quad, cap, describe_logits, load_sink, normaliser, store_lse
+from ..softmax import LARGE_LOGIT, LOWEST, Logits, cap, describe_logits, load_sink, normaliser, reduce_quad, store_lse
 from .config import CHUNK, CHUNK_BYTES, QUERY_STEP_BYTES, STEP, TILE, WideConfig
 from .ring import (
     FILLED,
@@ -69,7 +59,7 @@ def score(config: WideConfig, arguments: Arguments, warp: Int32) -> None:
     logits, slot = describe_logits(arguments), first_slot()
     await_opening(config, slot, FILLED)
     for turn in range(count_items(config, arguments)):
-        tiles = from_lane(load(note_of(config, slot) + WORD), 0)
+        tiles = shfl(load(note_of(config, slot) + WORD), 0)
         query = take_query(config, slot, warp)
         hand_on(config, slot, SCORED)
         held = advance(slot)  # the last slot so far; without tiles, the opening's second
@@ -94,15 +84,15 @@ def take_query(config: WideConfig, first: Slot, warp: Int32) -> Query:
 
     def fetch(step: int) -> list[Int32]:
         chunk, within = divmod(step, STEPS_PER_CHUNK)
-        return load_matrices(unit_address(rows, head, 2 * within + (lane() >> 4)) + chunk * CHUNK_BYTES)
+        return ldmatrix(unit_address(rows, head, 2 * within + (lane() >> 4)) + chunk * CHUNK_BYTES)
 
     rest = first.base + config.query_at + warp * 512 + (lane() & 8) * 32 + (lane() >> 4) * 128 + (lane() & 7) * 16
-    sync_named(SCORERS, 128)  # every warp's products with the previous query have ended
+    bar_sync(SCORERS, 128)  # every warp's products with the previous query have ended
     for step in range(config.held_steps, config.steps):
-        store_matrices(rest + (step - config.held_steps) * QUERY_STEP_BYTES, *fetch(step))
-    publish_to_async_units()
+        stmatrix(rest + (step - config.held_steps) * QUERY_STEP_BYTES, *fetch(step))
+    fence_proxy_async()
     query = [fetch(step) for step in range(config.held_steps)]
-    sync_named(SCORERS, 128)
+    bar_sync(SCORERS, 128)
     return query
 
 
@@ -112,23 +102,23 @@ def score_tile(config: WideConfig, logits: Logits, query: Query, softmax: Softma
     dots = multiply(config, query, slot, held, holding)
     present = load(note_of(config, slot) + WORD)
     await_slot(config, advance(slot), FILLED)
-    await_products()
+    wgmma_wait()
     return weigh(config, logits, softmax, pin(dots), present, slot, warp)
 
 
 def multiply(config: WideConfig, query: Query, slot: Slot, held: Slot, holding: Boolean) -> list[Float32]:
     """Start the dot products. The lane's value 4 j + 2 m + i belongs to its head m and the row 8 j + 2 (l % 4) + i."""
-    keys, rest = describe_matrix(rows_of(config, slot), 16, 1024, swizzle=128), describe_matrix(slot.base + config.query_at, 128, 256)
+    keys, rest = smem_descriptor(rows_of(config, slot), 16, 1024, swizzle=128), smem_descriptor(slot.base + config.query_at, 128, 256)
     dots: list[Float32] = []
-    publish_to_async_units()  # on behalf of the gatherers, whose copies arrive by themselves
-    begin_products()
+    fence_proxy_async()  # on behalf of the gatherers, whose copies arrive by themselves
+    wgmma_fence()
     for step in reversed(range(config.steps)):
         if step == LEAD_STEPS - 1:
             hand_on(config, held, SCORED, when=holding)
         chunk, within = divmod(step, STEPS_PER_CHUNK)
         a = query[step] if step < len(query) else rest + (step - len(query)) * QUERY_STEP_BYTES // 16
-        dots = multiply_in_group(KINDS[config.dtype], dots or TILE, a, keys + (chunk * CHUNK_BYTES + within * STEP * 2) // 16)
-    commit_products()
+        dots = wgmma(KINDS[config.dtype], dots or TILE, a, keys + (chunk * CHUNK_BYTES + within * STEP * 2) // 16)
+    wgmma_commit()
     return dots
 
 
@@ -137,8 +127,8 @@ def weigh(config: WideConfig, logits: Logits, softmax: Softmax, dots: list[Float
     """Bet that the tile is like most: every row present, no softcap, a small `top` and no score far above it. If not, weigh it again."""
     exponents = [fma(dot, logits.outer, -softmax.tops[i >> 1 & 1]) for i, dot in enumerate(dots)]
     sums = write_weights(config, exponents, [Float32(1)] * 2, slot, warp)
-    large = fmax(*map(magnitude, softmax.tops)) > LARGE_LOGIT
-    if any_in_warp(logits.capped | large | (present != -1) | (sums[0] > HEAVIEST) | (sums[1] > HEAVIEST)):
+    large = fmax(*map(fabs, softmax.tops)) > LARGE_LOGIT
+    if vote_any(logits.capped | large | (present != -1) | (sums[0] > HEAVIEST) | (sums[1] > HEAVIEST)):
         if logits.capped:
             dots = cap(logits, dots)
         softmax, sums = weigh_with_care(config, softmax, dots, logits.outer, present, slot, warp)
@@ -154,8 +144,8 @@ def weigh_with_care(
 ) -> tuple[Softmax, list[Float32]]:
     """Mask the absent rows and raise the tops to the maxima."""
     own = present >> 2 * (lane() & 3)
-    values = [pick(own & 1 << (i // 4 * 8 + i % 2) != 0, exact_product(dot, unit), -math.inf) for i, dot in enumerate(pin(dots))]
-    tops = [across_quad(functools.reduce(fmax, of_head(values, half), softmax.tops[half]), fmax) for half in (0, 1)]
+    values = [where(own & 1 << (i // 4 * 8 + i % 2) != 0, mul_rn(dot, unit), -math.inf) for i, dot in enumerate(pin(dots))]
+    tops = [reduce_quad(functools.reduce(fmax, of_head(values, half), softmax.tops[half]), fmax) for half in (0, 1)]
     decays = [exp2(softmax.tops[half] - tops[half]) for half in (0, 1)]
     sums = write_weights(config, [value - tops[i >> 1 & 1] for i, value in enumerate(values)], decays, slot, warp)
     return Softmax(tops, [softmax.totals[half] * decays[half] for half in (0, 1)]), sums
@@ -167,7 +157,7 @@ def write_weights(config: WideConfig, exponents: list[Float32], decays: list[Flo
     heads = [[exp2(exponent) for exponent in of_head(exponents, half)] for half in (0, 1)]
     for half, head in enumerate(heads):
         pairs = [pack(KINDS[config.dtype], *head[i : i + 2]) for i in range(0, len(head), 2)]
-        store_matrices(weights_of(config, slot) + (2 * warp + half) * 512 + lane() * 16, *pairs)
+        stmatrix(weights_of(config, slot) + (2 * warp + half) * 512 + lane() * 16, *pairs)
     return [functools.reduce(operator.add, head) for head in heads]
 
 
@@ -175,7 +165,7 @@ def close_item(config: WideConfig, arguments: Arguments, turn: Int32, softmax: S
     """Leave the normalisers in the first slot of the next opening. A part of a split item also leaves its tops in the second."""
     item = find_item(config, arguments, turn)
     heads = [item.first_head + 16 * warp + (lane() >> 2) + 8 * half for half in (0, 1)]
-    tops, totals = softmax.tops, [across_quad(total, operator.add) for total in softmax.totals]
+    tops, totals = softmax.tops, [reduce_quad(total, operator.add) for total in softmax.totals]
     if config.split:
         sinks = [Float32(-math.inf)] * 2
         store(factors_of(config, advance(opening), warp), *tops)

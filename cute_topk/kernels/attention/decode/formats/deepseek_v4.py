@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ...arguments import Source, Storage
+from ....formats import Storage
+from ...arguments import Source
 from .row import Row, Span
 
 DATA_BYTES, SCALE_BYTES = 576, 8

@@ -1,6 +1,6 @@
 """Rows of one type. Those of bytes have a scale per channel, which the kernel folds into the query and the output."""
 
-from ...arguments import Storage
+from ....formats import Storage
 from .row import Row, Span
 
 ELEMENTS = {"float16": ("f16", 2), "bfloat16": ("bf16", 2), "int8": ("int8", 1), "float8_e4m3fn": ("e4m3", 1)}

@@ -4,11 +4,11 @@ from typing import ClassVar
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ....primitives.arithmetic import larger, pick, widen
+from ....common.paging import row_address
+from ....primitives.arithmetic import maximum, to_u64, where
 from ....primitives.asm import as_float
+from ....primitives.convert import widen_e4m3
 from ....primitives.memory import load_if, load_words_if
-from ....primitives.mma import widen_e4m3
-from ...positions import row_address
 from .pieces import Channels, Format, Piece, Row
 
 
@@ -31,10 +31,10 @@ class Packed(Format):
         address, channel, words = self.address(row), channels.first, []
         if channels.among.start < self.quantised:
             wanted = row.present if channels.among.stop <= self.quantised else row.present & (channel < self.quantised)
-            words += [*load_words_if(wanted, address + widen(channel), 2), self.fetch_scale(row, channel, wanted)]
+            words += [*load_words_if(wanted, address + to_u64(channel), 2), self.fetch_scale(row, channel, wanted)]
         if channels.among.stop > self.quantised:
             wanted = row.present & (channel >= self.quantised)
-            words += load_words_if(wanted, address + widen(self.rope_at + 2 * (channel - self.quantised)), 4)
+            words += load_words_if(wanted, address + to_u64(self.rope_at + 2 * (channel - self.quantised)), 4)
         return words
 
     def decode(self, words: list[Int32], channels: Channels) -> Piece:
@@ -44,7 +44,7 @@ class Packed(Format):
         if channels.among.stop <= self.quantised:
             return small
         is_small, rope = channels.first < self.quantised, self.convert("bf16", words[3:])
-        return Piece([pick(is_small, a, b) for a, b in zip(small.pairs, rope, strict=True)], pick(is_small, small.factor, 1.0))
+        return Piece([where(is_small, a, b) for a, b in zip(small.pairs, rope, strict=True)], where(is_small, small.factor, 1.0))
 
 
 class DeepseekV32(Packed):
@@ -56,7 +56,7 @@ class DeepseekV32(Packed):
         return row_address(row.tensor, row.place)
 
     def fetch_scale(self, row: Row, channel: Int32, when: Boolean) -> Int32:
-        return load_if(when, self.address(row) + widen(self.quantised + (channel >> 7) * 4), 0)
+        return load_if(when, self.address(row) + to_u64(self.quantised + (channel >> 7) * 4), 0)
 
     def decode_scale(self, word: Int32) -> Float32:
         return as_float(word)
@@ -69,14 +69,14 @@ class DeepseekV4(Packed):
     ROW_BYTES, SCALE_BYTES = 576, 8
 
     def address(self, row: Row) -> Int64:
-        return self._page(row) + widen(row.place.row) * self.ROW_BYTES
+        return self._page(row) + to_u64(row.place.row) * self.ROW_BYTES
 
     def fetch_scale(self, row: Row, channel: Int32, when: Boolean) -> Int32:
-        scales = self._page(row) + widen(row.page_size) * self.ROW_BYTES + widen(row.place.row) * self.SCALE_BYTES
-        return load_if(when, scales + widen(channel >> 6), 0, element="u8")
+        scales = self._page(row) + to_u64(row.page_size) * self.ROW_BYTES + to_u64(row.place.row) * self.SCALE_BYTES
+        return load_if(when, scales + to_u64(channel >> 6), 0, element="u8")
 
     def decode_scale(self, word: Int32) -> Float32:
-        return as_float(larger(word << 23, 1 << 22))  # the code 0 stands for 2^-127, a subnormal number
+        return as_float(maximum(word << 23, 1 << 22))  # the code 0 stands for 2^-127, a subnormal number
 
     def _page(self, row: Row) -> Int64:
-        return row.tensor.address + widen(row.place.page) * row.tensor.page_stride
+        return row.tensor.address + to_u64(row.place.page) * row.tensor.page_stride

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32
 
-from ....primitives.mma import pack, unpack
-from ...arguments import Rows, Storage
-from ...positions import Place
+from ....common.paging import Place
+from ....contract import PagedTensor
+from ....formats import Storage
+from ....primitives.convert import pack, unpack
 
 
 class Row(NamedTuple):
     """One row of one KV head, in the keys or in the values."""
 
-    tensor: Rows
+    tensor: PagedTensor
     page_size: Int32
     kv_head: Int32
     place: Place

@@ -2,10 +2,10 @@
 
 from cutlass import Int32
 
-from ....primitives.arithmetic import widen
+from ....common.paging import row_address
+from ....primitives.arithmetic import to_u64
+from ....primitives.convert import widen_e4m3, widen_int8
 from ....primitives.memory import load_words_if
-from ....primitives.mma import widen_e4m3, widen_int8
-from ...positions import row_address
 from .pieces import Channels, Format, Piece, Row
 
 WIDEN = {"int8": widen_int8, "float8_e4m3fn": widen_e4m3}
@@ -18,7 +18,7 @@ class Plain(Format):
 
     def fetch(self, row: Row, channels: Channels) -> list[Int32]:
         size = 1 if self.storage.dtype in WIDEN else 2
-        return load_words_if(row.present, row_address(row.tensor, row.place, row.kv_head) + widen(channels.first * size), 2 * size)
+        return load_words_if(row.present, row_address(row.tensor, row.place, row.kv_head) + to_u64(channels.first * size), 2 * size)
 
     def decode(self, words: list[Int32], channels: Channels) -> Piece:
         if self.storage.dtype not in WIDEN:

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from ..attention.arguments import Scales
+from ..contract import Scales
 from ..formats import KINDS
-from ..primitives.arithmetic import pick, widen
+from ..primitives.arithmetic import mul_rn, rcp_rn, to_u64, where
+from ..primitives.convert import narrow_to_e4m3, narrow_to_int8, pack, unpack
 from ..primitives.memory import load, load_if, load_words, store
-from ..primitives.mma import pack, unpack
-from ..primitives.quantise import exact_product, exact_reciprocal, narrow_to_e4m3, narrow_to_int8
 
 CHANNELS = 8
 
@@ -43,13 +42,12 @@ def store_vector(
 ) -> None:
     """Write to a row of a plain cache that holds `stored`, from `channel` on."""
     if stored == dtype:
-        store(row + widen(channel) * 2, *words, when=when)
+        store(row + to_u64(channel) * 2, *words, when=when)
         return
-    first = scales.address + widen(head) * widen(scales.head_stride)
-    factors = [load_if(scales.address != 0, first + widen((channel + i) * scales.channel_stride), 1.0, Float32) for i in range(CHANNELS)]
+    first = scales.address + to_u64(head) * to_u64(scales.head_stride)
+    factors = [load_if(scales.address != 0, first + to_u64((channel + i) * scales.channel_stride), 1.0, Float32) for i in range(CHANNELS)]
     values = [
-        pick(factor == 0.0, 0.0, exact_product(value, exact_reciprocal(factor)))
-        for value, factor in zip(to_floats(dtype, words), factors, strict=True)
+        where(factor == 0.0, 0.0, mul_rn(value, rcp_rn(factor))) for value, factor in zip(to_floats(dtype, words), factors, strict=True)
     ]
     narrow = narrow_to_int8 if stored == "int8" else narrow_to_e4m3
-    store(row + widen(channel), narrow(values[:4]), narrow(values[4:]), when=when)
+    store(row + to_u64(channel), narrow(values[:4]), narrow(values[4:]), when=when)

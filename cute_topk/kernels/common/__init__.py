@@ -1,0 +1,1 @@
+"""Device code and argument records that several kernel families share. No family imports another."""

@@ -1,0 +1,39 @@
+"""The argument records that several kernel families share. Imports no compiler."""
+
+from typing import NamedTuple
+
+from ..contract import I32, I64, Address, HeadTensor, Matrix, PagedTensor, PerRow, Scales
+
+
+class RowBounds(NamedTuple):
+    """Which scores each row has."""
+
+    logits: Matrix
+    rows: I32
+    width: I32
+    lens: PerRow  # steps from one request to the next
+    starts: PerRow
+    ends: PerRow  # given only without `lens`
+    next_n: I32
+    draft_step: I64  # bytes between the entries of one request in a two-dimensional `lens`; -1 if it has one dimension
+    compress_ratio: I32
+
+
+class PageTable(NamedTuple):
+    """A page table, and which of its rows a token uses."""
+
+    address: Address  # 0: positions are slots
+    stride: I64  # in bytes
+    rows: I32
+    width: I32
+    tokens_per_row: I32  # used without `requests`
+    requests: PerRow
+
+
+class Part(NamedTuple):
+    """New rows of K or of V, at any alignment, and where they go."""
+
+    new: HeadTensor
+    rows: PagedTensor
+    scale: Scales
+    channels: I32  # 0: the cache has no such tensor
