@@ -72,7 +72,7 @@ def sharded_topk(
     positions, scores = (part.transpose(0, 1).flatten(1) for part in _nominees(_all_gather(message, ranks, group), logits.dtype))
 
     # In global order, with empty slots last, the nominees form a row whose ties fall as the whole row's do.
-    positions, places = positions.sort(dim=1)
+    positions, places = positions.contiguous().sort(dim=1)  # `flatten` copies nothing for k = 1, and `sort` keeps the order of strides
     counts = (positions != _ABSENT).sum(dim=1)
     chosen = indexer_topk(
         scores.gather(1, places), counts, k, order=order or "index", page_table=positions, page_size=1, out_values=out_values

@@ -127,6 +127,8 @@ CASES = [
             (torch.bfloat16, 1023, None, 1),
             (torch.bfloat16, 1024, "value", None),
             (torch.bfloat16, 1024, "index", 1600),  # some ranks hold nothing
+            (torch.float32, 1, None, None),  # with k = 1, the ranks' nominees are joined without a copy
+            (torch.bfloat16, 1, "value", 64),
         ]
     ),
     AttentionCase(sink=False, window=False),
