@@ -12,7 +12,9 @@ class Target(NamedTuple):
 
 
 # Embedded GPUs, which do not run a relative's binaries: their own target, with the limits of a family that has no more than they do.
-_RELATIVES = {(8, 7): Target("sm_87", LIMITS["sm_80"]), (11, 0): Target("sm_110a", LIMITS["sm_100a"])}
+# Thor is 10.1 to CUDA 12 and 11.0 to CUDA 13. Given sm_110a, the DSL's CUDA 12 build compiles for sm_101a.
+_THOR = Target("sm_110a", LIMITS["sm_100a"])
+_RELATIVES = {(8, 7): Target("sm_87", LIMITS["sm_80"]), (10, 1): _THOR, (11, 0): _THOR}
 
 # Any other minor version runs the binaries of these targets, which are compatible within a major version.
 _MAJOR_VERSIONS = {8: Target("sm_86", LIMITS["sm_86"]), 10: Target("sm_100f", LIMITS["sm_100a"]), 12: Target("sm_120", LIMITS["sm_120"])}

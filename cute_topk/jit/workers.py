@@ -14,8 +14,7 @@ COMPILE_SECONDS = 900  # far beyond any kernel on a crowded machine: a compiler 
 
 
 def _environment(arch: str) -> dict[str, str]:
-    passed = (*COMPILER_SETTINGS, "CUTE_DSL_LIBS")
-    inherited = {name: value for name, value in os.environ.items() if name in passed or not name.startswith("CUTE_DSL_")}
+    inherited = {name: value for name, value in os.environ.items() if name in COMPILER_SETTINGS or not name.startswith("CUTE_DSL_")}
     return inherited | {"CUTE_DSL_ARCH": arch}  # or the DSL would start the driver to ask
 
 

@@ -10,6 +10,7 @@ import torch
 import cute_topk
 from cute_topk import jit
 from cute_topk.jit import devices, driver, library
+from cute_topk.jit.toolchain import toolchain
 from cute_topk.signatures import TopK
 
 from .tiny.config import Add
@@ -117,3 +118,18 @@ def test_a_compile_outside_warmup_names_the_signature(a100, cache_folder, monkey
 def test_the_progress_bar_is_for_terminals_unless_asked_for(progress, cache_folder, capsys):
     cute_topk.warmup(Add(), arch="sm_80", progress=progress)
     assert ("1/1" in capsys.readouterr().err) == bool(progress)
+
+
+@pytest.mark.compiles
+def test_a_stale_list_of_the_dsls_libraries_does_not_reach_the_compiler(cache_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTE_DSL_LIBS", str(tmp_path / "removed/libcute_dsl_runtime.so"))
+    assert cute_topk.warmup(Add(), arch="sm_80").compiled == 1
+
+
+@pytest.mark.compiles
+def test_both_of_thors_capabilities_take_the_same_kernels(install_gpu, cache_folder):
+    install_gpu((10, 1))
+    assert cute_topk.warmup(Add()).compiled == 1
+    assert cute_topk.warmup(Add(), arch="11.0").loaded == 1
+    (entry,) = cache_folder.iterdir()
+    assert (b"-arch sm_101a " if toolchain().endswith("cu12") else b"-arch sm_110a ") in entry.read_bytes()  # ptxas notes its options
