@@ -6,7 +6,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from queue import SimpleQueue
 
 from ..kernels.contract import KernelConfig
 from .cache import Cache
@@ -23,6 +24,13 @@ def default_workers() -> int:
     return min(len(os.sched_getaffinity(0)), MOST_WORKERS)
 
 
+def _occupy_standard_descriptors() -> None:
+    """Open the null device on any of descriptors 0 to 2 that is closed, or stray output could land in a worker's socket or an entry."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
 class Build:
     """One batch of kernels. After `run`, `code` has them all by key, and `compiled` says how many were not another process's work."""
 
@@ -32,31 +40,51 @@ class Build:
         self._configs, self._arch, self._cache, self._on_done = configs, arch, cache, on_done
         self._pending = deque(configs)
         self._claimed_since: dict[str, float] = {}
-        self._recording = threading.Lock()
+        self._outcomes: SimpleQueue[tuple[str, bytes, bool] | BaseException] = SimpleQueue()
         self._abandoned = threading.Event()
 
     def run(self, most_workers: int) -> None:
+        """Build on plain threads, since an executor takes no work once the main thread has returned."""
+        _occupy_standard_descriptors()
         workers = [Worker(self._arch) for _ in range(min(most_workers, len(self._configs)))]
-        with ThreadPoolExecutor(len(workers), thread_name_prefix="cute_topk") as threads:
-            try:
-                for finished in as_completed([threads.submit(self._serve, worker) for worker in workers]):
-                    finished.result()
-            finally:
-                self._abandoned.set()
+        threads: list[threading.Thread] = []
+        try:
+            with suppress(RuntimeError):  # Python may refuse new threads as it shuts down
                 for worker in workers:
-                    worker.stop()
+                    thread = threading.Thread(target=self._serve, args=[worker], name="cute_topk")
+                    thread.start()
+                    threads.append(thread)
+            if not threads:
+                self._serve(workers[0])
+            for _ in self._configs:
+                if isinstance(outcome := self._outcomes.get(), BaseException):
+                    raise outcome
+                key, code, compiled = outcome
+                self.code[key] = code
+                self.compiled += compiled
+                self._on_done()
+        finally:
+            self._abandoned.set()
+            for worker in workers:
+                worker.stop()
+            for thread in threads:
+                thread.join()
 
     def _serve(self, worker: Worker) -> None:
         """Take kernels until none is left. One that another process is building goes to the back of the queue."""
-        while not self._abandoned.is_set():
-            try:
-                key = self._pending.popleft()
-            except IndexError:
-                break
-            if not self._obtain(key, worker):
-                self._pending.append(key)
-                self._abandoned.wait(POLL_SECONDS)
-        worker.stop()
+        try:
+            while not self._abandoned.is_set():
+                try:
+                    key = self._pending.popleft()
+                except IndexError:
+                    break
+                if not self._obtain(key, worker):
+                    self._pending.append(key)
+                    self._abandoned.wait(POLL_SECONDS)
+        except BaseException as error:
+            self._outcomes.put(error)
+        finally:
+            worker.close()
 
     def _obtain(self, key: str, worker: Worker) -> bool:
         with self._cache.claim(key) as ours:
@@ -69,8 +97,5 @@ class Build:
                 code = worker.compile(self._configs[key], key)
                 self._cache.write(key, code)
                 log.debug("compiled %r for %s in %.1f s", self._configs[key], self._arch, time.monotonic() - started)
-        with self._recording:
-            self.code[key] = code
-            self.compiled += missing
-            self._on_done()
+        self._outcomes.put((key, code, missing))
         return True

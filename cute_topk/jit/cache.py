@@ -127,7 +127,7 @@ class Cache:
         descriptor, ours = None, True
         try:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a forked child would share a lock taken with `flock`
         except BlockingIOError:
             ours = False
         except OSError as error:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +14,7 @@ from .build import Build, default_workers
 from .cache import Cache
 from .key import kernel_key
 from .launching import Kernel
+from .progress import progress_bar
 
 log = logging.getLogger("cute_topk")
 
@@ -41,6 +41,15 @@ _by_signature: dict[tuple[Signature, Device], Mapping[KernelConfig, Kernel]] = {
 _warm: set[tuple[Signature, Device]] = set()
 
 
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may hold the lock. The tables stay valid, since only finished entries are put in them."""
+    global _growing
+    _growing = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 def _report_compile(signature: Signature) -> None:
     """Apply CUTE_TOPK_ON_COMPILE to a compile outside `warmup`."""
     policy = os.environ.get("CUTE_TOPK_ON_COMPILE", "")
@@ -63,19 +72,12 @@ def _object_code(
     code = {key: found for key in keys.values() if (found := cache.read(key)) is not None}
     compiled = 0
     if missing := {key: config for config, key in keys.items() if key not in code}:
-        from tqdm import tqdm
-
         if unannounced is not None:
             _report_compile(unannounced)
         log.info("compiling %d kernel(s) for %s", len(missing), arch)
-        shown = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
-        bar = tqdm(total=len(missing), desc=f"cute_topk: compiling for {arch}", unit="kernel") if shown else None
-        build = Build(missing, arch, cache, on_done=(lambda: None) if bar is None else bar.update)
-        try:
+        with progress_bar(f"cute_topk: compiling for {arch}", len(missing), progress) as advance:
+            build = Build(missing, arch, cache, on_done=advance)
             build.run(workers or default_workers())
-        finally:
-            if bar is not None:
-                bar.close()
         code, compiled = code | build.code, build.compiled
     return {config: code[key] for config, key in keys.items()}, compiled
 

@@ -5,7 +5,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from . import driver
+from . import driver, forks
 
 
 def _from_files() -> str | None:
@@ -21,7 +21,8 @@ def _from_files() -> str | None:
 
 
 def _from_import() -> str:
-    import cutlass
+    with forks.postponed:  # a child forked during an import would wait for it for ever
+        import cutlass
 
     return f"{cutlass.__version__} cu{cutlass.CUDA_VERSION.major}"
 

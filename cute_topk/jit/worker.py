@@ -1,4 +1,4 @@
-"""A compile worker: `python worker.py DESCRIPTOR`, started by `workers.Worker`.
+"""A compile worker: `python worker.py`, started by `workers.Worker` with a socket as its standard input.
 
 It receives the parent's `sys.path`, then one (configuration, architecture, key) after another, and answers each with
 object code or with the text of the failure. It never imports the parent's main script, nor torch.
@@ -41,7 +41,7 @@ def _compile_next(parent: Connection) -> bytes:
 
 def main() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # die with the parent, even in mid-compile
-    parent = Connection(int(sys.argv[1]))
+    parent = Connection(sys.stdin.fileno())
     sys.path[:] = parent.recv()
     _import_without_torch()
     while True:

@@ -85,7 +85,7 @@ def test_a_folder_that_others_may_write_is_neither_read_nor_written(cache_folder
 
 
 def test_a_file_system_without_locks(cache_folder, monkeypatch, caplog):
-    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+    monkeypatch.setattr(fcntl, "lockf", failing(errno.ENOLCK))
     assert warm(1) == (1, 0)
     assert warm(1) == (0, 1)
     assert not warnings_in(caplog)
