@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from ..kernels.contract import Device, KernelConfig, Limits
 from .architectures import Target
 from .build import Build, default_workers
 from .cache import Cache
+from .installation import check_unchanged
 from .key import kernel_key
 from .launching import Kernel
 from .progress import progress_bar
@@ -62,12 +63,15 @@ def _report_compile(signature: Signature) -> None:
 
 
 def _object_code(
-    configs: Iterable[KernelConfig], arch: str, workers: int | None, progress: bool | None, unannounced: Signature | None = None
+    configs: Sequence[KernelConfig], arch: str, workers: int | None, progress: bool | None, unannounced: Signature | None = None
 ) -> tuple[dict[KernelConfig, bytes], int]:
     """Each kernel's code, and how many had to be compiled. `unannounced` is the signature that needs them, if `warmup` did not ask."""
-    keys = {config: kernel_key(config, arch) for config in configs}
-    if not keys:
+    if not configs:
         return {}, 0
+    try:
+        keys = {config: kernel_key(config, arch) for config in configs}
+    finally:  # once the keys have read the sources, or have failed on half an upgrade
+        check_unchanged()
     cache = Cache()
     code = {key: found for key in keys.values() if (found := cache.read(key)) is not None}
     compiled = 0

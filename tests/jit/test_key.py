@@ -123,3 +123,65 @@ def test_sources_that_change_under_a_running_process_are_never_stored_under_the_
     """
     assert "have changed since this process started" in finish(start_python(script, path=checkout), status=1).stderr
     assert not list(cache_folder.iterdir())
+
+
+def upgrade(name):
+    """A statement that changes one of the package's files, and neither its size nor its time."""
+    return (
+        f"import os, pathlib; path = pathlib.Path('cute_topk/{name}'); old = path.stat(); "
+        "path.write_text(path.read_text().replace(' the ', ' THE ', 1)); os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))"
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        upgrade("kernels/contract.py"),
+        upgrade("kernels/primitives/memory.py"),
+        upgrade("ops/topk_launch.py"),
+        upgrade("compat/flash_mla.py") + "; import cute_topk.compat.flash_mla",
+        "import shutil; shutil.rmtree('cute_topk/kernels')",
+        "open('cute_topk/kernels/entry.py', 'w').write('def half(')",
+    ],
+    ids=["shared", "device", "host", "imported-later", "removed", "half-written"],
+)
+def test_a_package_upgraded_before_its_first_compile_is_refused(change, checkout, cache_folder):
+    process = start_python(f"{change}\ncute_topk.warmup(Add(), arch='sm_80')", path=checkout)
+    assert "has changed since this process imported cute_topk: restart" in finish(process, status=1).stderr.splitlines()[-1]
+    assert not cache_folder.exists()
+
+
+@pytest.mark.compiles
+def test_an_upgraded_package_keeps_its_kernels_and_loads_none_from_a_newer_process(checkout, cache_folder):
+    script = f"""
+        import pytest
+        from cute_topk import jit
+        from cute_topk.kernels.contract import LIMITS, Device
+
+        jit.driver.load_kernel = lambda *_: None
+        jit.library._held[Add((2,))._variants(LIMITS["sm_80"])[0], "sm_80"] = b""
+        device = Device(0, "A100", "sm_80", LIMITS["sm_80"], 108, ((1, 108),))
+        {upgrade("kernels/contract.py")}
+        print("upgraded", flush=True)
+        input()
+        with pytest.raises(RuntimeError, match="kernels/contract.py has changed.*restart"):
+            jit.kernels(Add(), device)
+        print(len(jit.kernels(Add((2,)), device)))
+    """
+    older = start_python(script, path=checkout)
+    assert older.stdout.readline() == "upgraded\n"
+    assert run_python("print(cute_topk.warmup(Add(), arch='sm_80').compiled)", path=checkout).stdout == "1\n"
+    older.stdin.write("\n")
+    assert finish(older).stdout == "1\n"
+
+
+@pytest.mark.compiles
+def test_installing_the_same_version_again_is_no_upgrade(checkout, cache_folder):
+    script = """
+        import os, shutil
+
+        os.rename("cute_topk", "removed")
+        shutil.copytree("removed", "cute_topk", copy_function=shutil.copy)
+        print(cute_topk.warmup(Add(), arch="sm_80").compiled)
+    """
+    assert run_python(script, path=checkout).stdout == "1\n"
