@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from cute_topk.kernels.topk.config import SAMPLE_VECTORS, SAMPLERS, SCRAMBLE
-from cute_topk.ops.topk_launch import fixed_seed
+from cute_topk.ops.topk import overriding
 
 from .comparison import OURS, Contender, Problem
 from .peers import Peers
@@ -62,7 +62,7 @@ class AdversaryProblem(TopkProblem):
 
     def contenders(self, peers: Peers | None) -> dict[str, Contender]:
         def pinned() -> torch.Tensor:
-            with fixed_seed(SEED):
+            with overriding(seed=SEED):
                 return self.select()
 
         return {OURS: Contender(pinned, self.is_selection), UNPINNED: Contender(self.select, self.is_selection)}

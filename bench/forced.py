@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from cute_topk import jit
-from cute_topk.kernels.common.arguments import RowBounds
-from cute_topk.kernels.contract import Device, KernelConfig, Limits, Matrix, PerRow
+from cute_topk.kernels.contract import Device, KernelConfig, Limits
 from cute_topk.kernels.topk import config
-from cute_topk.kernels.topk.arguments import OnNan, Outputs, Problem
+from cute_topk.kernels.topk.arguments import OnNan, Problem
 from cute_topk.kernels.topk.tuning import Table
-from cute_topk.ops import topk_launch, workspace
+from cute_topk.ops import plans, records, topk, workspace
 
 from .topk import TopkCell, TopkProblem
 
@@ -44,15 +44,9 @@ def build(choices: Iterable[config.Choice], device: Device) -> None:
 
 
 def call_with(inputs: TopkProblem, choice: config.Choice) -> Callable[[], torch.Tensor]:
-    cell, device, none = inputs.cell, described(inputs.logits.device), PerRow(None, 0)
-    logits, out = (Matrix(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize) for tensor in (inputs.logits, inputs.out))
-    windows = RowBounds(logits, cell.rows, cell.width, PerRow(inputs.lens.data_ptr(), 4), none, none, 1, -1, 1)
-    outputs = Outputs(out, 0, -1, none, Matrix(*none), 0, 0, 1, 1, none, Matrix(*none), Matrix(*none), 0)
-    problem = Problem(windows, cell.k, OnNan.LARGEST.value, outputs)
-    launch = topk_launch.launcher(jit.kernels(_Kernels((choice.config,)), device)[choice.config], choice, device, problem)
-
-    def call() -> torch.Tensor:
-        launch.start()
-        return inputs.out
-
-    return call
+    logits, lens, out, k = inputs.logits, inputs.lens, inputs.out, inputs.cell.k
+    outputs = topk.checked_outputs(logits, logits.dtype, k, -1, out, None, None)
+    problem = Problem(records.matrix(logits), records.checked_logits(logits, lens, 1, 1, None, None), k, OnNan.LARGEST.value, outputs)
+    device = described(logits.device)
+    call = topk.topk_call(topk.TopK(dtype=logits.dtype, k=k), device, problem, choice)._replace(signature=_Kernels((choice.config,)))
+    return partial(plans.runner(plans.Work(out, [call]), device, (logits, lens, out), written=()), (logits, lens, out))

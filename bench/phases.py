@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from cute_topk.kernels.topk.config import PHASES, Choice
-from cute_topk.ops.topk_launch import traced
+from cute_topk.ops.topk import overriding
 
 from .eviction import Evictor
 from .forced import build, call_with, choice_for, described
@@ -37,7 +37,7 @@ def _clocks(cell: TopkCell, choice: Choice, place: torch.device, evictor: Evicto
     def enqueue() -> None:
         for trace in traces:
             evictor.evict(False)
-            with traced(trace):
+            with overriding(trace=trace.data_ptr()):
                 call()
 
     graph, _ = capture(enqueue)

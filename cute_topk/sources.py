@@ -4,11 +4,16 @@ from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
-from .kernels.formats import PACKED
+from .kernels.formats import FORMATS
 
 
 @dataclass(frozen=True, eq=False)
-class KVCache:
+class Record:
+    """Tensors and options that an operation takes as one argument."""
+
+
+@dataclass(frozen=True, eq=False)
+class KVCache(Record):
     """A paged cache `[pages, page_size, kv_heads, channels]`.
 
     `format` is "plain", "deepseek_v32" or "deepseek_v4". A plain cache holds the query's dtype, or int8 or float8_e4m3fn times a
@@ -25,7 +30,7 @@ class KVCache:
 
 
 @dataclass(frozen=True, eq=False)
-class Selected:
+class Selected(Record):
     """Token t attends to `indices[t, :counts[t]]`, apart from positions at or past `ends[t]`.
 
     Entry b stands for the positions `[b * span, (b + 1) * span)`. With a `page_table` positions are logical, and token t uses the
@@ -43,7 +48,7 @@ class Selected:
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class Window(Record):
     """Token t attends to every position in `[starts[t], ends[t])`. Positions are as in `Selected`."""
 
     cache: KVCache
@@ -56,8 +61,8 @@ class Window:
 
 def value_width(cache: KVCache) -> int:
     """The channels of V, and so of attention's output."""
-    if cache.format in PACKED:
-        return PACKED[cache.format].value_dim
+    if cache.format in FORMATS:
+        return FORMATS[cache.format].value_dim
     if cache.value is not None:
         return cache.value.shape[-1]
     return cache.key.shape[-1] if cache.value_dim is None else cache.value_dim

@@ -1,6 +1,10 @@
 import pytest
 import torch
 
+from cute_topk.ops import plans
+
+from .recording import Recorder
+
 NO_GPU = "PyTorch sees no CUDA device, so no kernel can run here"
 
 
@@ -15,3 +19,16 @@ def gpu():
 def device(request):
     """Runs a test on the PyTorch reference and on the kernels."""
     return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("gpu")
+
+
+@pytest.fixture
+def no_plans():
+    """For a test that changes how plans are made: none from before it serves it, and none of its own outlives it."""
+    plans.cache.clear()
+    yield
+    plans.cache.clear()
+
+
+@pytest.fixture
+def recorder(monkeypatch, no_plans):
+    return Recorder(monkeypatch)

@@ -5,12 +5,12 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ..jit.devices import is_available
 from ..ops import checks
 from ..ops.block_max import block_max
 from ..ops.topk import indexer_topk
+from ..ops.tracing import is_traced
 
 __all__ = [
     "amax8_varlen",
@@ -111,7 +111,7 @@ def topk_page_transform(
 def amax8_varlen(scores: Tensor, seq_lens: Tensor, topk: int = 0, *, max_seqlen: int = 0, out: Tensor | None = None) -> Tensor:
     """The maximum of each block of 8 scores, a row's last being +inf. Rows of at most `topk` blocks are left unwritten."""
     if out is None and max_seqlen != 0:
-        if not is_compiling():
+        if not is_traced():
             max_seqlen = checks.integer("max_seqlen", max_seqlen, 0)
         out = _new(scores, (max_seqlen + _BLOCK_SIZE - 1) // _BLOCK_SIZE, torch.float32)
     return block_max(scores, seq_lens, _BLOCK_SIZE, skip_up_to=topk, out=out)
@@ -124,6 +124,6 @@ def _on_nan(abort: bool) -> Literal["abort", "first"]:
 def _new(scores: Tensor, columns: int, dtype: torch.dtype | None = None) -> Tensor:
     if not isinstance(scores, Tensor):
         raise TypeError(f"the scores must be a torch.Tensor, got {type(scores).__name__}")
-    if not is_compiling():
+    if not is_traced():
         columns = checks.integer("topk", columns, 1)
     return scores.new_empty((*scores.shape[:1], columns), dtype=dtype)

@@ -2,10 +2,11 @@
 
 `library` is the way in: it names each kernel (`key`, `toolchain`), looks on disk (`cache`), has what is missing compiled (`build`,
 `workers`, `worker`) and loads the result (`launching`). `devices` describes the GPU, with `architectures` and `driver`.
+`installation` notices an upgrade under a running process, `forks` keeps a forked child sound, and `progress` draws the bar.
 """
 
-from .devices import allocate_zeroed, current_stream, device_of, is_capturing, pretend
-from .launching import Kernel, Launch, words_of
+from .devices import allocate_zeroed, current_stream, device_at, device_of, is_capturing, pretend
+from .launching import Kernel, Launch
 from .library import Signature, kernels
 
 __all__ = [
@@ -14,9 +15,9 @@ __all__ = [
     "Signature",
     "allocate_zeroed",
     "current_stream",
+    "device_at",
     "device_of",
     "is_capturing",
     "kernels",
     "pretend",
-    "words_of",
 ]

@@ -2,8 +2,9 @@
 
 import dataclasses
 import importlib.util
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -15,9 +16,18 @@ from .architectures import SUPPORTED, target_for, target_named
 DeviceLike = torch.device | str | int | None
 
 _probing = threading.Lock()
-_real: dict[int, Device] = {}
-_described: dict[int, Device] = {}  # the real ones, or what `pretend` makes of them
+_real: dict[Hashable, Device] = {}  # by the GPU's number, or by that and a green context's id
+_described: dict[Hashable, Device] = {}  # the real ones, or what `pretend` makes of them
 _pretences: list[tuple[str | None, int | None, int | None]] = []
+
+
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may hold the lock."""
+    global _probing
+    _probing = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def gpu_index(device: DeviceLike) -> int | None:
@@ -57,15 +67,15 @@ def is_available(device: DeviceLike = None) -> bool:
     return index is not None and obstacle(index) is None
 
 
-def _probe(index: int) -> Device:
+def _probe(index: int, green: driver.GreenContext | None) -> Device:
     if reason := obstacle(index):
         raise RuntimeError(f"cute_topk cannot run: {reason}")
     properties = torch.cuda.get_device_properties(index)
     target = target_for(properties.major, properties.minor)
     assert target is not None
-    sm_count = properties.multi_processor_count
-    waves = driver.cluster_waves(index) if target.limits.clusters else []
-    return Device(index, properties.name, target.arch, target.limits, sm_count, (*waves, (1, sm_count)))
+    sm_count = green.sm_count if green else properties.multi_processor_count
+    waves = driver.cluster_waves(index, green) if target.limits.clusters else []
+    return Device(index, properties.name, target.arch, target.limits, sm_count, (*waves, (1, sm_count)), green.id if green else 0)
 
 
 def shrink(device: Device, family: str | None = None, sm_count: int | None = None, largest_cluster: int | None = None) -> Device:
@@ -81,27 +91,26 @@ def shrink(device: Device, family: str | None = None, sm_count: int | None = Non
     return dataclasses.replace(device, limits=limits, sm_count=count, waves=tuple(wave for wave in scaled if wave[1] > 0))
 
 
-def device_at(index: int) -> Device:
-    """The GPU with this number, probed once."""
-    try:
-        return _described[index]
-    except KeyError:
-        pass
+def _describe(key: Hashable, index: int, green: driver.GreenContext | None) -> Device:
     with _probing:
-        if index not in _real:
-            _real[index] = _probe(index)
-        device = _real[index]
+        if key not in _real:
+            _real[key] = _probe(index, green)
+        device = _real[key]
         for pretence in _pretences:
             device = shrink(device, *pretence)
-        return _described.setdefault(index, device)
+        return _described.setdefault(key, device)
+
+
+def device_at(index: int) -> Device:
+    """The GPU with this number, or the share of it that the current stream's green context has. Each is probed once."""
+    whole = _described.get(index) or _describe(index, index, None)
+    green = driver.green_context(index, torch._C._cuda_getCurrentRawStream(index))
+    return whole if green is None else _described.get((index, green.id)) or _describe((index, green.id), index, green)
 
 
 def device_of(tensor: torch.Tensor) -> Device | None:
-    """The tensor's GPU, probed once; None for a CPU tensor."""
-    if not tensor.is_cuda:
-        return None
-    index = tensor.get_device()
-    return _described.get(index) or device_at(index)
+    """`device_at` for a tensor's GPU; None for a CPU tensor."""
+    return device_at(tensor.get_device()) if tensor.is_cuda else None
 
 
 @contextmanager

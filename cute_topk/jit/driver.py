@@ -1,13 +1,16 @@
 """What is asked of the CUDA driver directly. All of it is allowed while a graph is being captured."""
 
+import ctypes
 import functools
 import itertools
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver
+
+from ..kernels.contract import PARAMETER_BYTES, TiledTensor
 
 log = logging.getLogger("cute_topk")
 
@@ -38,20 +41,24 @@ def version() -> int | None:
 
 
 @functools.cache
-def _primary_context(index: int) -> Any:
+def _primary_context(index: int) -> int:
     """The one that PyTorch uses. Never released: what is made in it lasts as long as the process."""
     call(driver.cuInit, 0)
-    return call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, index))
+    return int(call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, index)))
 
 
 @contextmanager
-def in_context(index: int) -> Iterator[None]:
-    """Make this GPU the thread's current one, and then put the thread back as it was."""
-    call(driver.cuCtxPushCurrent, _primary_context(index))
+def _pushed(context: Any) -> Iterator[None]:
+    call(driver.cuCtxPushCurrent, context)
     try:
         yield
     finally:
         call(driver.cuCtxPopCurrent)
+
+
+def in_context(index: int) -> AbstractContextManager[None]:
+    """Make this GPU the thread's current one, and then put the thread back as it was."""
+    return _pushed(_primary_context(index))
 
 
 @contextmanager
@@ -104,14 +111,14 @@ def load_kernel(index: int, code: bytes, smem_bytes: int, clustered: bool) -> tu
         return call(driver.cuKernelGetFunction, kernel), list(_parameters(kernel))
 
 
-def launch_shape(grid: tuple[int, int], threads: int, smem_bytes: int, cluster: int = 0, early: bool = False) -> Any:
-    """For the default stream. A `cluster` of 0 is none; an `early` kernel may start before the previous one ends."""
+def launch_shape(grid: tuple[int, int], threads: int, smem_bytes: int, cluster: int = 0, pdl: bool = False) -> Any:
+    """For the default stream. A `cluster` of 0 is none; with `pdl` the kernel may start before the previous one ends."""
     names, attributes = driver.CUlaunchAttributeID, []
     if cluster:
         attributes.append(size := driver.CUlaunchAttribute())
         size.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size.value.clusterDim.x, size.value.clusterDim.y, size.value.clusterDim.z = cluster, 1, 1
-    if early:
+    if pdl:
         attributes.append(overlap := driver.CUlaunchAttribute())
         overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
@@ -123,8 +130,49 @@ def launch_shape(grid: tuple[int, int], threads: int, smem_bytes: int, cluster: 
     return shape
 
 
-def _clusters_at_once(kernel: Any, size: int, smem_bytes: int) -> int:
-    status, count = driver.cuOccupancyMaxActiveClusters(kernel, launch_shape((size, 1), 128, smem_bytes, size))
+def encode_tensor_map(index: int, tensor: TiledTensor) -> bytes:
+    """The descriptor with which the TMA unit copies boxes of a tensor. It only moves bytes, so integers stand for every type."""
+    element = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor.element_bytes}")
+    swizzle = getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{tensor.swizzle}B' if tensor.swizzle else 'NONE'}")
+    sizes, strides = ([driver.cuuint64_t(number) for number in numbers] for numbers in (tensor.sizes, tensor.strides))
+    box, steps = ([driver.cuuint32_t(number) for number in numbers] for numbers in (tensor.box, [1] * len(sizes)))
+    with in_context(index):
+        encoded = call(
+            *(driver.cuTensorMapEncodeTiled, element, len(sizes), tensor.address, sizes, strides, box, steps),
+            *(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return ctypes.string_at(encoded.getPtr(), PARAMETER_BYTES["TensorMap"])
+
+
+class GreenContext(NamedTuple):
+    """A share of a GPU's SMs, to which the launches on some streams are confined."""
+
+    id: int  # never reused, unlike a handle
+    handle: Any
+    stream: int
+
+    @property
+    def sm_count(self) -> int:
+        return int(call(driver.cuGreenCtxGetDevResource, self.handle, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM).sm.smCount)
+
+
+def green_context(index: int, stream: int) -> GreenContext | None:
+    """The green context of one of this GPU's streams, if it has one. Every call asks, so the usual answer comes first."""
+    status, context = driver.cuStreamGetCtx(stream)
+    if not status and int(context) == _primary_context(index):
+        return None
+    status, handle = driver.cuStreamGetGreenCtx(stream)
+    if status or not int(handle) or (stream == 0 and int(call(driver.cuCtxGetDevice)) != index):  # the default stream is then another GPU's
+        return None
+    return GreenContext(int(call(driver.cuCtxGetId, call(driver.cuCtxFromGreenCtx, handle))), handle, stream)
+
+
+def _clusters_at_once(kernel: Any, size: int, smem_bytes: int, stream: int) -> int:
+    shape = launch_shape((size, 1), 128, smem_bytes, size)
+    shape.hStream = stream
+    status, count = driver.cuOccupancyMaxActiveClusters(kernel, shape)
     if status == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
         return 0
     if status != driver.CUresult.CUDA_SUCCESS:
@@ -132,7 +180,7 @@ def _clusters_at_once(kernel: Any, size: int, smem_bytes: int) -> int:
     return int(count)
 
 
-def cluster_waves(index: int) -> list[tuple[int, int]]:
+def cluster_waves(index: int, green: GreenContext | None = None) -> list[tuple[int, int]]:
     """(size, how many such clusters run at once with one block per SM), for every size above 1 that fits, largest first."""
     attribute = driver.CUfunction_attribute
     try:
@@ -144,7 +192,9 @@ def cluster_waves(index: int) -> list[tuple[int, int]]:
             kernel = call(driver.cuModuleGetFunction, module, b"empty")
             call(driver.cuFuncSetAttribute, kernel, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, smem_bytes)
             call(driver.cuFuncSetAttribute, kernel, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-            counts = {size: _clusters_at_once(kernel, size, smem_bytes) for size in range(LARGEST_CLUSTER, 1, -1)}
+            with _pushed(call(driver.cuCtxFromGreenCtx, green.handle)) if green else nullcontext():
+                stream = green.stream if green else 0
+                counts = {size: _clusters_at_once(kernel, size, smem_bytes, stream) for size in range(LARGEST_CLUSTER, 1, -1)}
     except RuntimeError as error:
         log.warning("cuda:%d did not say which clusters fit (%s); kernels will run without clusters, and slower", index, error)
         return []

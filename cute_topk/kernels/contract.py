@@ -5,21 +5,37 @@ integer width, and an optional tensor is an address of zero.
 """
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeAlias, get_type_hints
+
+
+@dataclass(frozen=True)
+class TiledTensor:
+    """A tensor that a kernel copies in boxes with the TMA unit. Dimensions are listed innermost first, and that one is contiguous."""
+
+    address: Any  # a multiple of 16 bytes, as the strides are
+    element_bytes: int
+    sizes: tuple[int, ...]  # what a box has beyond these reads as zeros
+    strides: tuple[int, ...]  # in bytes, of all dimensions but the first
+    box: tuple[int, ...]
+    swizzle: int = 0  # 0, 32, 64 or 128 bytes
+
 
 if TYPE_CHECKING:  # the same record holds Python numbers on the host and traced values in a kernel
     I32: TypeAlias = Any
     I64: TypeAlias = Any
     F32: TypeAlias = Any
     Address: TypeAlias = Any
+    TensorMap: TypeAlias = Any
 else:
     I32, I64, F32 = Annotated[int, "Int32"], Annotated[int, "Int64"], Annotated[float, "Float32"]
     Address = I64
+    TensorMap = Annotated[TiledTensor, "TensorMap"]  # the host encodes it at each launch, and the kernel gets the descriptor's address
 
 KIB = 1 << 10
-PARAMETER_BYTES = {"Int32": 4, "Int64": 8, "Float32": 4}
+PARAMETER_BYTES = {"Int32": 4, "Int64": 8, "Float32": 4, "TensorMap": 128}
+FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class PerRow(NamedTuple):
@@ -27,6 +43,65 @@ class PerRow(NamedTuple):
 
     address: Address  # 0: the caller gave none
     step: I64  # bytes between rows, plus 1 if the integers are int64
+
+
+class Floats(NamedTuple):
+    """Floating-point numbers whose type is known only at the launch."""
+
+    address: Address  # 0: the caller gave none
+    dtype: I32  # its place in FLOAT_DTYPES
+
+
+class Matrix(NamedTuple):
+    """A tensor `[rows, columns]` whose columns are contiguous."""
+
+    address: Address  # 0: the caller gave none
+    pitch: I64  # bytes between rows
+
+
+class HeadTensor(NamedTuple):
+    """A tensor `[tokens, heads, ...]`. Strides are in bytes; queries and outputs are aligned to 16."""
+
+    address: Address
+    token_stride: I64
+    head_stride: I64
+
+
+class PagedTensor(NamedTuple):
+    """A tensor `[pages, page_size, kv_heads, channels]`. Strides are in bytes; rows are aligned to 8 elements, packed ones to 16 bytes."""
+
+    address: Address
+    page_stride: I64
+    row_stride: I64
+    head_stride: I64
+
+
+class Scales(NamedTuple):
+    """The float32 factors of an int8 or float8 cache."""
+
+    address: Address  # 0: all ones
+    head_stride: I32  # in bytes; both strides are 0 for a single factor
+    channel_stride: I32  # 4 or 0
+
+
+class SmemLayout(SimpleNamespace):
+    """The byte offsets of the parts of a block's shared memory, which lie end to end in the order of the keywords.
+
+    Each keyword gives a part's size in bytes, or its size and alignment. `end` is the size of the whole.
+    """
+
+    def __init__(self, **parts: int | tuple[int, int]) -> None:
+        offset = 0
+        for name, part in parts.items():
+            size, alignment = part if isinstance(part, tuple) else (part, 1)
+            offset += -offset % alignment
+            setattr(self, name, offset)
+            offset += size
+        self.end = offset
+
+    def at(self, base: Any) -> Any:
+        """The same parts as addresses, for a block whose shared memory begins at `base`."""
+        return SimpleNamespace(**{name: base + offset for name, offset in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -61,7 +136,7 @@ LIMITS = {
 
 @dataclass(frozen=True)
 class Device:
-    """One GPU, as the driver describes it."""
+    """One GPU, or a green context's share of it, as the driver describes it."""
 
     index: int
     name: str
@@ -69,6 +144,7 @@ class Device:
     limits: Limits  # what they may use: its own architecture's, or a smaller one's under `jit.pretend`
     sm_count: int
     waves: tuple[tuple[int, int], ...]  # (cluster size, how many run at once with one block per SM), largest first, down to size 1
+    context: int = 0  # the id of the green context that has these SMs; 0 for the whole GPU
 
     def __hash__(self) -> int:
         return self.index  # every call looks its plan up by device, and hashing all the fields would cost a microsecond
@@ -115,13 +191,13 @@ def is_record(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, tuple)
 
 
-def scalar_types(record: type) -> Iterator[str]:
-    """The DSL's name for each scalar of a record, depth first: the order of a launch's arguments."""
-    for kind in fields(record).values():
-        if is_record(kind):
-            yield from scalar_types(kind)
-        else:
-            yield kind.__metadata__[0]
+@functools.cache
+def parameters(record: type) -> dict[str, str]:
+    """A kernel's parameters, which are a record's scalars, depth first. Maps a path such as "bounds.lens.address" to its type."""
+    found: dict[str, str] = {}
+    for name, kind in fields(record).items():
+        found |= {f"{name}.{path}": own for path, own in parameters(kind).items()} if is_record(kind) else {name: kind.__metadata__[0]}
+    return found
 
 
 def flatten(record: tuple[Any, ...]) -> list[Any]:
@@ -129,33 +205,6 @@ def flatten(record: tuple[Any, ...]) -> list[Any]:
     return [scalar for value in record for scalar in (flatten(value) if isinstance(value, tuple) else (value,))]
 
 
-class Matrix(NamedTuple):
-    """A tensor `[rows, columns]` whose columns are contiguous."""
-
-    address: Address  # 0: the caller gave none
-    pitch: I64  # bytes between rows
-
-
-class HeadTensor(NamedTuple):
-    """A tensor `[tokens, heads, ...]`. Strides are in bytes; queries and outputs are aligned to 16."""
-
-    address: Address
-    token_stride: I64
-    head_stride: I64
-
-
-class PagedTensor(NamedTuple):
-    """A tensor `[pages, page_size, kv_heads, channels]`. Strides are in bytes; rows are aligned to 8 elements, packed ones to 16 bytes."""
-
-    address: Address
-    page_stride: I64
-    row_stride: I64
-    head_stride: I64
-
-
-class Scales(NamedTuple):
-    """The float32 factors of an int8 or float8 cache."""
-
-    address: Address  # 0: all ones
-    head_stride: I32  # in bytes; both strides are 0 for a single factor
-    channel_stride: I32  # 4 or 0
+def zeros(record: type) -> Any:
+    """A record whose scalars are all zero, for an argument that is absent."""
+    return record(*(zeros(kind) if is_record(kind) else 0 for kind in fields(record).values()))

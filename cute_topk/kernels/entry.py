@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import GridConstant, Int32, Int64, cute
 from cutlass._mlir import ir
+from cutlass.experimental.cuda.tensor_map import TensorMap, create_tensor_map_tiled
 
-from .contract import KernelConfig, fields, is_record, scalar_types
+from .contract import KernelConfig, fields, is_record, parameters
 from .primitives.asm import statement
 
 _FAT_BINARY = bytes.fromhex("50ed55ba")  # how the driver's container for machine code begins
@@ -19,11 +20,11 @@ def _assemble(record: type, scalars: Iterator[Any]) -> Any:
     return record(*(_assemble(kind, scalars) if is_record(kind) else next(scalars) for kind in fields(record).values()))
 
 
-def _with_parameters(function: Callable[..., None], name: str, parameters: dict[str, Any]) -> Callable[..., None]:
+def _with_parameters(function: Callable[..., None], name: str, types: dict[str, Any]) -> Callable[..., None]:
     """Give a `*args` function the named and typed parameters that the DSL looks for."""
-    listed = [inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind) for key, kind in parameters.items()]
+    listed = [inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind) for key, kind in types.items()]
     function.__dict__["__signature__"] = inspect.Signature(listed)
-    function.__annotations__ = dict(parameters)
+    function.__annotations__ = dict(types)
     function.__name__ = function.__qualname__ = name
     return function
 
@@ -32,17 +33,22 @@ def compile_kernel(config: KernelConfig, arch: str, options: str = "") -> bytes:
     """Needs no GPU. `options` are the DSL's."""
     module, _, name = config.program.partition(":")
     body = getattr(importlib.import_module(module), name)
-    kinds = {f"scalar{i}": getattr(cutlass, kind) for i, kind in enumerate(scalar_types(config.arguments))}
+    kinds = list(parameters(config.arguments).values())
+    # The launcher makes up a tensor map from an address. Only its type reaches the kernel.
+    on_host_types = {f"scalar{i}": Int64 if kind == "TensorMap" else getattr(cutlass, kind) for i, kind in enumerate(kinds)}
+    on_device_types = on_host_types | {f"scalar{i}": GridConstant[TensorMap] for i, kind in enumerate(kinds) if kind == "TensorMap"}
 
-    def on_device(*scalars: Any) -> None:
+    def on_device(*given: Any) -> None:
+        scalars = [Int64(value.get_ptr().toint()) if isinstance(value, TensorMap) else value for value in given]
         statement("", *scalars)  # DSL 4.9 drops a parameter that nothing uses, and the host packs them all
         body(config, _assemble(config.arguments, iter(scalars)))
 
-    kernel = cute.kernel(preprocess=False)(_with_parameters(on_device, f"cute_topk_{name}", kinds))
+    kernel = cute.kernel(preprocess=False)(_with_parameters(on_device, f"cute_topk_{name}", on_device_types))
 
     def on_host(blocks: Int32, *scalars: Any) -> None:
         """Never run: the DSL compiles only a kernel that something launches. A constant grid could find its way into the code."""
-        kernel(*scalars).launch(
+        given = zip(scalars, kinds, strict=True)
+        kernel(*(create_tensor_map_tiled(value, Int32, [4], [], [4]) if kind == "TensorMap" else value for value, kind in given)).launch(
             grid=(blocks, blocks, 1),
             block=(config.threads, 1, 1),
             cluster=(blocks, 1, 1) if config.clustered else None,
@@ -52,9 +58,9 @@ def compile_kernel(config: KernelConfig, arch: str, options: str = "") -> bytes:
             use_pdl=config.use_pdl,
         )
 
-    parameters = {"blocks": Int32} | kinds
-    launcher = cute.jit(preprocess=False)(_with_parameters(on_host, "launch", parameters))
-    examples = [kind(1) for kind in parameters.values()]
+    types = {"blocks": Int32} | on_host_types
+    launcher = cute.jit(preprocess=False)(_with_parameters(on_host, "launch", types))
+    examples = [kind(1) for kind in types.values()]
     return _machine_code(cute.compile(launcher, *examples, options=f"--gpu-arch {arch} {options}", no_jit_engine=True).ir_module)
 
 

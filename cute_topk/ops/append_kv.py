@@ -1,24 +1,64 @@
 """`append_kv`: check the arguments, then launch."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from ..kernels.append_kv.config import Arguments
+from .. import jit, reference
+from ..kernels.append_kv import config
 from ..kernels.common.arguments import Part
-from ..kernels.contract import Device
-from ..reference import cache as reference
-from ..signatures import AppendKV
+from ..kernels.contract import Limits
 from ..sources import KVCache
-from . import checks, library
-from .caches import cache_fields, cache_from, checked_cache, paging, rows_of, scales_of
-from .prepared import KernelCall, heads_of, integers, nothing, prepare
+from . import checks, records
+from .caches import CacheLayout, check_is_cache, checked_cache, paging
+from .op import op
+from .plans import KernelCall, Work
+from .tracing import operator_of
 
 
-def append_kv(cache: KVCache, key: Tensor, value: Tensor | None, slots: Tensor) -> None:
+@dataclass(frozen=True, kw_only=True)
+class AppendKV:
+    """`append_kv` of rows of this dtype. `cache` is a layout, or a cache to take one from."""
+
+    dtype: torch.dtype
+    cache: CacheLayout | KVCache
+
+    def __post_init__(self) -> None:
+        checks.dtype("dtype", self.dtype, checks.HALVES)
+        object.__setattr__(self, "cache", CacheLayout._of(self.cache, self.dtype))
+
+    def _variants(self, limits: Limits) -> tuple[config.AppendConfig]:
+        storage = CacheLayout._of(self.cache, self.dtype)._storage(self.dtype)
+        return config.variants(checks.dtype_name(self.dtype), storage, limits)
+
+
+@operator_of("append_kv", writes=("key_cache", "value_cache"))
+def _operator(
+    key: Tensor,
+    value: Tensor | None,
+    slots: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor | None,
+    key_scale: Tensor | None,
+    value_scale: Tensor | None,
+    format: str,
+    value_dim: int | None,
+) -> None:
+    """The operator's parameters are in another order than the function's, so it is spelled out."""
+    cache = KVCache(key_cache, value_cache, format=format, value_dim=value_dim, key_scale=key_scale, value_scale=value_scale)
+    append_kv.prepare(cache, key, value, slots)()
+
+
+def _record(arguments: dict[str, Any]) -> None:
+    check_is_cache(cache := arguments["cache"])
+    fields = cache.key, cache.value, cache.key_scale, cache.value_scale, cache.format, cache.value_dim
+    _operator(arguments["key"], arguments["value"], arguments["slots"], *fields)
+
+
+@op(writes=("cache.key", "cache.value"), reference=reference.append_kv, reads_alignment=True, operator=_record)
+def append_kv(cache: KVCache, key: Tensor, value: Tensor | None, slots: Tensor) -> Work[None]:
     """Quantise new rows as the cache's format says, and write them to their slots.
 
     Args:
@@ -27,29 +67,6 @@ def append_kv(cache: KVCache, key: Tensor, value: Tensor | None, slots: Tensor) 
         value: `[tokens, kv_heads, value_dim]` if the cache has a `value` tensor, else None.
         slots: `[tokens]`, each `page * page_size + offset`. Slots out of range are skipped. Tokens that share a slot race for it.
     """
-    tensors, options = cache_fields(cache)
-    if is_compiling():
-        _operator(key, value, slots, *tensors, *options)
-    else:
-        prepare(_plan, (key, value, slots, *tensors), options)()
-
-
-def check_writable(cache: KVCache) -> None:
-    for name, rows in (("cache.key", cache.key), ("cache.value", cache.value)):
-        if rows is not None:
-            checks.no_overlap(name, rows)
-
-
-def parts_of(cache: KVCache, key: Tensor, value: Tensor | None) -> tuple[Part, Part]:
-    keys = Part(heads_of(key), rows_of(cache.key), scales_of(cache.key_scale), key.shape[2])
-    if cache.value is None or value is None:
-        return keys, keys._replace(channels=0)
-    return keys, Part(heads_of(value), rows_of(cache.value), scales_of(cache.value_scale), value.shape[2])
-
-
-def _plan(device: Device | None, tensors: Sequence[Any], options: Sequence[Any]) -> KernelCall | Callable[[], Any]:
-    key, value, slots, *cache_tensors = tensors
-    cache = cache_from(*cache_tensors, *options)
     checks.tensor("key", key, checks.HALVES, ("tokens", "kv_heads", "dim"))
     checks.sizes_fit("key", key)
     layout, tokens = checked_cache(cache, key.dtype, key.device), len(key)
@@ -63,18 +80,23 @@ def _plan(device: Device | None, tensors: Sequence[Any], options: Sequence[Any])
     checks.tensor("slots", slots, checks.INTEGERS, (tokens,), key.device, any_strides=True)
 
     if tokens == 0:
-        return nothing
-    if device is None:
-        return partial(reference.append_kv, cache, key, value, slots)
+        return Work(None, [])
+    if (device := jit.device_of(key)) is None:
+        return Work(None, None)
     signature = AppendKV(dtype=key.dtype, cache=layout)
-    [config] = signature._variants(device.limits)
-    arguments = Arguments(*parts_of(cache, key, value), integers(slots), *paging(cache), layout.kv_heads)
-    return KernelCall(signature, config, tokens, 1, 1, arguments)
+    [kernel] = signature._variants(device.limits)
+    arguments = config.Arguments(*parts_of(cache, key, value), records.per_row(slots), *paging(cache), layout.kv_heads)
+    return Work(None, [KernelCall(signature, kernel, (tokens, 1), arguments)])
 
 
-_operator = library.define(
-    "append_kv",
-    "Tensor key, Tensor? value, Tensor slots, Tensor(a!) key_cache, Tensor(b!)? value_cache, Tensor? key_scale, Tensor? value_scale, "
-    "str format, SymInt? value_dim",
-    lambda key, value, slots, *fields: append_kv(cache_from(*fields), key, value, slots),
-)
+def check_writable(cache: KVCache) -> None:
+    for name, rows in (("cache.key", cache.key), ("cache.value", cache.value)):
+        if rows is not None:
+            checks.no_overlap(name, rows)
+
+
+def parts_of(cache: KVCache, key: Tensor, value: Tensor | None) -> tuple[Part, Part]:
+    keys = Part(records.head_tensor(key), records.paged_tensor(cache.key), records.scales(cache.key_scale), key.shape[2])
+    if cache.value is None or value is None:
+        return keys, keys._replace(channels=0)
+    return keys, Part(records.head_tensor(value), records.paged_tensor(cache.value), records.scales(cache.value_scale), value.shape[2])

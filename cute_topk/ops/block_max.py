@@ -1,24 +1,42 @@
 """`block_max`: the first level of a two-level selection."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from .. import reference
-from ..kernels.block_max.config import OUT_DTYPES, Arguments, variants
-from ..kernels.contract import Device
-from ..signatures import BlockMax
-from . import checks, library
-from .prepared import KernelCall, integers, nothing, prepare
-from .windows import checked_windows, matrix
+from .. import jit, reference
+from ..kernels.block_max import config
+from ..kernels.contract import Limits
+from . import checks, records
+from .op import op
+from .plans import KernelCall, Work
 
 _BLOCK_SIZES = (4, 8, 16, 32, 64, 128)
 
 
+@dataclass(frozen=True, kw_only=True)
+class BlockMax:
+    """`block_max` on logits of this dtype, for any block size and output."""
+
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        checks.dtype("dtype", self.dtype, checks.SCORES)
+
+    def _variants(self, limits: Limits) -> tuple[config.BlockMaxConfig]:
+        return config.variants(checks.dtype_name(self.dtype), limits)
+
+
+def _new_out(logits: Tensor, block_size: int) -> Tensor:
+    return logits.new_empty((logits.shape[0], (logits.shape[1] + block_size - 1) // block_size), dtype=torch.float32)
+
+
+@op(
+    writes=("out", "out_lens"),
+    reference=reference.block_max,
+    new_out=lambda arguments: _new_out(arguments["logits"], arguments["block_size"]),
+)
 def block_max(
     logits: Tensor,
     lens: Tensor | None,
@@ -32,7 +50,7 @@ def block_max(
     skip_up_to: int = 0,
     out: Tensor | None = None,
     out_lens: Tensor | None = None,
-) -> Tensor:
+) -> Work[Tensor]:
     """The maximum of each block of a row's scores. NaN is ignored; a block with nothing else gives -inf.
 
     Args:
@@ -47,64 +65,50 @@ def block_max(
     Returns:
         `out`.
     """
-    if out is None:
-        if not is_compiling():
-            checks.tensor("logits", logits, checks.SCORES, ("rows", "width"))
-            block_size = _checked_block_size(block_size)
-        out = logits.new_empty((logits.shape[0], (logits.shape[1] + block_size - 1) // block_size), dtype=torch.float32)
-    if is_compiling():
-        _operator(logits, lens, block_size, next_n, compress_ratio, starts, ends, keep_last, skip_up_to, out, out_lens)
-        return out
-    run = prepare(_plan, (logits, lens, starts, ends, out, out_lens), (block_size, next_n, compress_ratio, keep_last, skip_up_to))
-    if out_lens is not None and lens is not None and out_lens.data_ptr() == lens.data_ptr() != 0:
-        raise ValueError("out_lens must not share memory with lens, which is still being read while it is written")
-    run()
-    return out
-
-
-def _checked_block_size(block_size: Any) -> int:
-    if checks.integer("block_size", block_size, _BLOCK_SIZES[0], _BLOCK_SIZES[-1]) not in _BLOCK_SIZES:
+    bounds = records.checked_logits(logits, lens, next_n, compress_ratio, starts, ends)
+    block_size = checks.integer("block_size", block_size, _BLOCK_SIZES[0], _BLOCK_SIZES[-1])
+    if block_size not in _BLOCK_SIZES:
         raise ValueError(f"block_size must be a power of two from {_BLOCK_SIZES[0]} to {_BLOCK_SIZES[-1]}, got {block_size}")
-    return int(block_size)
-
-
-def _plan(device: Device | None, tensors: Sequence[Any], options: Sequence[Any]) -> KernelCall | Callable[[], Any]:
-    logits, lens, starts, ends, out, out_lens = tensors
-    block_size, next_n, compress_ratio, keep_last, skip_up_to = options
-    windows = checked_windows(logits, lens, next_n, compress_ratio, starts, ends)
-    block_size, skip_up_to = _checked_block_size(block_size), checks.integer("skip_up_to", skip_up_to, 0)
+    skip_up_to = checks.integer("skip_up_to", skip_up_to, 0)
     checks.flag("keep_last", keep_last)
-    checks.output("out", out, checks.SCORES, (windows.rows, "blocks"), logits.device)
+    out = _new_out(logits, block_size) if out is None else out
+    checks.output("out", out, checks.SCORES, (bounds.rows, "blocks"), logits.device)
     if out_lens is not None:
-        checks.output("out_lens", out_lens, checks.INTEGERS, (windows.rows,), logits.device, any_strides=True)
+        checks.output("out_lens", out_lens, checks.INTEGERS, (bounds.rows,), logits.device, any_strides=True)
+        _check_apart(0 if lens is None else lens.data_ptr(), out_lens.data_ptr())
 
-    longest = min(windows.width, out.shape[1] * block_size)
-    if windows.rows == 0 or (longest == 0 and out_lens is None):
-        return nothing
-    if device is None:
-        rows = {"next_n": next_n, "compress_ratio": compress_ratio, "starts": starts, "ends": ends}
-        return partial(
-            reference.block_max, logits, lens, block_size, **rows, keep_last=keep_last, skip_up_to=skip_up_to, out=out, out_lens=out_lens
-        )
-    [config] = variants(checks.dtype_name(logits.dtype), device.limits)
-    arguments = Arguments(
-        windows=windows,
+    longest = min(bounds.width, out.shape[1] * block_size)
+    if bounds.rows == 0 or (longest == 0 and out_lens is None):
+        return Work(out, [])
+    if (device := jit.device_of(logits)) is None:
+        return Work(out, None)
+    signature = BlockMax(dtype=logits.dtype)
+    [kernel] = signature._variants(device.limits)
+    arguments = config.Arguments(
+        logits=records.matrix(logits),
+        bounds=bounds,
         block_shift=block_size.bit_length() - 1,
         keep_last=int(keep_last),
         skip_up_to=skip_up_to,
-        out=matrix(out),
-        out_dtype=OUT_DTYPES.index(checks.dtype_name(out.dtype)),
+        out=records.matrix(out),
+        out_dtype=records.floats(out).dtype,
         longest=longest,
-        out_lens=integers(out_lens),
+        out_lens=records.per_row(out_lens),
     )
-    return KernelCall(
-        BlockMax(dtype=logits.dtype), config, windows.rows, config.blocks_per_row(device, windows.rows, longest), 1, arguments
-    )
+    grid = bounds.rows, kernel.blocks_per_row(device, bounds.rows, longest)
+    return Work(out, [KernelCall(signature, kernel, grid, arguments, wrap=None if out_lens is None else _checking_each_launch)])
 
 
-_operator = library.define(
-    "block_max",
-    "Tensor logits, Tensor? lens, SymInt block_size, SymInt next_n, SymInt compress_ratio, Tensor? starts, Tensor? ends, "
-    "bool keep_last, SymInt skip_up_to, Tensor(a!) out, Tensor(b!)? out_lens",
-    library.by_position(block_max),
-)
+def _check_apart(lens: int, out_lens: int) -> None:
+    if lens == out_lens != 0:
+        raise ValueError("out_lens must not share memory with lens, which is still being read while it is written")
+
+
+def _checking_each_launch(kernel: jit.Kernel, launch: jit.Launch) -> jit.Launch:
+    """A plan serves any addresses, so a rule about them is checked at each launch."""
+
+    def start() -> None:
+        _check_apart(launch.words[kernel.word_of["bounds.lens.address"]], launch.words[kernel.word_of["out_lens.address"]])
+        launch.start()
+
+    return launch._replace(start=start)

@@ -1,17 +1,16 @@
-"""Checks of a `KVCache`, and its description for a kernel."""
+"""`CacheLayout`, and the checks of a `KVCache`."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.contract import PagedTensor, Scales
-from ..kernels.formats import PACKED
-from ..signatures import CacheLayout
+from ..kernels.formats import FORMATS, Format, Storage
 from ..sources import KVCache
 from . import checks
-from .plans import pitch
-from .prepared import VECTOR_BYTES, is_aligned, pitches
+from .plans import VECTOR_BYTES
+from .records import is_aligned
 
 ROW_ALIGNMENT = 8  # in elements
 BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)  # engines keep packed rows under any of these
@@ -19,16 +18,63 @@ UNSUPPORTED_ROWS = {528: "DeepSeek V4.1's FP8 layout", 288: "DeepSeek V4.1's FP4
 PAGED = ("pages", "page_size", "kv_heads", "channels")
 
 
-def cache_fields(cache: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """A cache's tensors and its options."""
-    if not isinstance(cache, KVCache):
-        raise TypeError(f"cache must be a KVCache, got {type(cache).__name__}")
-    return (cache.key, cache.value, cache.key_scale, cache.value_scale), (cache.format, cache.value_dim)
+@dataclass(frozen=True, kw_only=True)
+class CacheLayout:
+    """A `KVCache` without its tensors, for `Attention` and `AppendKV`. A packed `format` implies all the other fields."""
 
+    format: str = "plain"
+    dtype: torch.dtype | None = None  # int8 or float8_e4m3fn; by default the query's
+    kv_heads: int = 1
+    dim: int | None = None
+    value_dim: int | None = None  # by default `dim`
+    separate_values: bool = False  # whether the cache has a `value` tensor
 
-def cache_from(key: Any, value: Any, key_scale: Any, value_scale: Any, format: Any, value_dim: Any) -> KVCache:
-    """The reverse of `cache_fields`."""
-    return KVCache(key, value, format=format, value_dim=value_dim, key_scale=key_scale, value_scale=value_scale)
+    def __post_init__(self) -> None:
+        checks.choice("format", self.format, ("plain", *FORMATS))
+        checks.flag("separate_values", self.separate_values)
+        object.__setattr__(self, "kv_heads", checks.integer("kv_heads", self.kv_heads, 1))
+        if self.format in FORMATS:
+            packed = FORMATS[self.format]
+            implied = {"dtype": None, "kv_heads": 1, "dim": packed.dim, "value_dim": packed.value_dim, "separate_values": False}
+            for name, value in implied.items():
+                if getattr(self, name) not in (None, value):
+                    raise ValueError(f"{name} must be {value} with format {self.format!r}, got {getattr(self, name)}")
+                object.__setattr__(self, name, value)
+            return
+        if self.dtype is not None:
+            checks.dtype("dtype", self.dtype, (*checks.HALVES, torch.int8, torch.float8_e4m3fn))
+        dim = checks.channels("dim", self.dim)
+        value_dim = dim if self.value_dim is None else checks.channels("value_dim", self.value_dim)
+        if value_dim > dim and not self.separate_values:
+            raise ValueError(f"value_dim must be at most dim, {dim}, where V is a part of K, got {value_dim}")
+        object.__setattr__(self, "dim", dim)
+        object.__setattr__(self, "value_dim", value_dim)
+
+    @classmethod
+    def _of(cls, cache: "CacheLayout | KVCache", dtype: torch.dtype) -> "CacheLayout":
+        """The one spelling of a layout that is used with rows or queries of `dtype`."""
+        if isinstance(cache, KVCache) and cache.format in FORMATS:
+            return cls(format=cache.format, value_dim=cache.value_dim)
+        if isinstance(cache, KVCache):
+            if not isinstance(cache.key, torch.Tensor) or cache.key.ndim != 4:
+                found = getattr(cache.key, "shape", type(cache.key).__name__)
+                raise ValueError(f"cache.key must be a tensor [pages, page_size, kv_heads, dim], got {found}")
+            _, _, kv_heads, dim = cache.key.shape
+            separate, value_dim = cache.value is not None, cache.value_dim if cache.value is None else cache.value.shape[-1]
+            if cache.value_dim not in (None, value_dim):
+                raise ValueError(f"value_dim must be None or the width of cache.value, {value_dim}, got {cache.value_dim}")
+            cache = cls(
+                format=cache.format, dtype=cache.key.dtype, kv_heads=kv_heads, dim=dim, value_dim=value_dim, separate_values=separate
+            )
+        if not isinstance(cache, CacheLayout):
+            raise TypeError(f"a cache must be a CacheLayout or a KVCache, got {type(cache).__name__}")
+        if cache.dtype is not None:
+            checks.dtype("a cache's dtype", cache.dtype, (dtype, torch.int8, torch.float8_e4m3fn))
+        return replace(cache, dtype=None) if cache.dtype == dtype else cache
+
+    def _storage(self, dtype: torch.dtype) -> Storage:
+        stored = torch.uint8 if self.format in FORMATS else self.dtype or dtype
+        return Storage(self.format, checks.dtype_name(stored), self.separate_values, self.kv_heads)
 
 
 def check_aligned(name: str, tensor: Tensor, elements: int = ROW_ALIGNMENT) -> None:
@@ -39,7 +85,7 @@ def check_aligned(name: str, tensor: Tensor, elements: int = ROW_ALIGNMENT) -> N
 
 
 def _check_packed(cache: KVCache, device: torch.device | None) -> None:
-    key, row_bytes = cache.key, PACKED[cache.format].row_bytes
+    key, row_bytes = cache.key, FORMATS[cache.format].row_bytes
     for name in ("value", "key_scale", "value_scale"):
         if getattr(cache, name) is not None:
             raise ValueError(f"cache.{name} must be None with format {cache.format!r}, whose rows hold K, V and their scales")
@@ -47,11 +93,13 @@ def _check_packed(cache: KVCache, device: torch.device | None) -> None:
     if key.shape[3] != row_bytes:
         known = f" ({UNSUPPORTED_ROWS[key.shape[3]]}, which is not supported)" if key.shape[3] in UNSUPPORTED_ROWS else ""
         raise ValueError(f"cache.key must have rows of {row_bytes} bytes with format {cache.format!r}, got {key.shape[3]}{known}")
-    if cache.format == "deepseek_v4":
-        if key.numel() and key.shape[1] > 1 and key.stride(1) != row_bytes:
-            raise ValueError(f"cache.key must be contiguous within each page with format 'deepseek_v4', got strides {key.stride()}")
-        key = key[:, :1]
-    check_aligned("cache.key", key, VECTOR_BYTES)
+    check_planes("cache.key", key, FORMATS[cache.format], f"format {cache.format!r}")
+    check_aligned("cache.key", key[:, :1] if len(FORMATS[cache.format].planes) > 1 else key, VECTOR_BYTES)
+
+
+def check_planes(name: str, rows: Tensor, format: Format, what: str) -> None:
+    if len(format.planes) > 1 and rows.numel() and rows.shape[1] > 1 and rows.stride(1) != format.row_bytes:
+        raise ValueError(f"{name} must be contiguous within each page with {what}, got strides {rows.stride()}")
 
 
 def _check_scale(name: str, scale: Any, rows: Tensor | None) -> None:
@@ -69,7 +117,7 @@ def _check_scale(name: str, scale: Any, rows: Tensor | None) -> None:
 def _check_plain(cache: KVCache, dtype: torch.dtype, device: torch.device | None) -> None:
     key = cache.key
     if isinstance(key, Tensor) and key.dtype == torch.uint8:
-        formats = " or ".join(f"{name!r} ({layout.row_bytes})" for name, layout in PACKED.items())
+        formats = " or ".join(f"{name!r} ({layout.row_bytes})" for name, layout in FORMATS.items())
         raise TypeError(f"cache.key of torch.uint8 needs the format of its rows' bytes, {formats}; got 'plain' and {list(key.shape)}")
     checks.tensor("cache.key", key, (dtype, torch.int8, torch.float8_e4m3fn), PAGED, device)
     if cache.value is not None:
@@ -81,9 +129,15 @@ def _check_plain(cache: KVCache, dtype: torch.dtype, device: torch.device | None
         _check_scale(f"{name}_scale", scale, rows)
 
 
+def check_is_cache(cache: Any) -> None:
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache must be a KVCache, got {type(cache).__name__}")
+
+
 def checked_cache(cache: KVCache, dtype: torch.dtype, device: torch.device | None) -> CacheLayout:
     """`dtype` is that of the query or of the new rows."""
-    checks.choice("cache.format", cache.format, ("plain", *PACKED))
+    check_is_cache(cache)
+    checks.choice("cache.format", cache.format, ("plain", *FORMATS))
     if cache.format == "plain":
         _check_plain(cache, dtype, device)
     else:
@@ -104,13 +158,3 @@ def paging(cache: KVCache) -> tuple[int, int]:
     """The number of pages and their size, which kernels divide by."""
     pages, page_size = cache.key.shape[:2]
     return (pages, page_size) if page_size else (0, 1)
-
-
-def rows_of(tensor: Tensor) -> PagedTensor:
-    return PagedTensor(tensor, *pitches(tensor))
-
-
-def scales_of(scale: Tensor | None) -> Scales:
-    if scale is None or scale.numel() == 1:
-        return Scales(scale, 0, 0)
-    return Scales(scale, pitches(scale)[0], pitch(scale, 1))

@@ -118,19 +118,3 @@ def per_row(name: str, value: Any, rows: int, device: torch.device) -> None:
     """None, or one int32 or int64 for each row, at any stride."""
     if value is not None:
         tensor(name, value, INTEGERS, (rows,), device, any_strides=True)
-
-
-def page_table(table: Any, requests: Any, rows: int, device: torch.device) -> int:
-    """An optional `page_table` with its `requests`. Returns how many rows share a table row where there are no `requests`."""
-    if table is None:
-        if requests is not None:
-            raise ValueError("requests picks rows of a page_table, got page_table=None")
-        return 1
-    tensor("page_table", table, (torch.int32,), ("n", "pages"), device)
-    sizes_fit("page_table", table)
-    per_row("requests", requests, rows, device)
-    if requests is not None or rows == 0:
-        return 1
-    if len(table) == 0 or rows % len(table):
-        raise ValueError(f"without requests, the number of page_table rows must divide the {rows} rows it serves, got {len(table)}")
-    return rows // len(table)

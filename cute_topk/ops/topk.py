@@ -1,43 +1,60 @@
-"""`indexer_topk`: check the arguments once for each combination of layouts and options, then launch.
+"""`indexer_topk`: check the arguments, choose a kernel, and give each launch its seed and its workspace."""
 
-This is `prepared.prepare` written out for one operation. The kernel can take less time than the call, so a microsecond here counts.
-"""
-
-from collections.abc import Callable, Hashable
-from threading import get_ident
-from typing import Any, Literal, NamedTuple
+import contextlib
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from .. import jit
-from ..kernels.contract import Device
-from ..kernels.topk.arguments import OnNan, Outputs, Problem
-from ..reference import topk as reference
-from ..signatures import TopK
-from . import checks, library, topk_launch
-from .plans import NO_PLAN, is_wide, layout, layout_test, pitch, remember
-from .prepared import integers
-from .windows import checked_windows, matrix
+from .. import jit, reference
+from ..kernels.contract import Device, Limits
+from ..kernels.topk import config
+from ..kernels.topk.arguments import Arguments, OnNan, OutputForm, Outputs, Problem
+from . import checks, plans, records, workspace
+from .op import op
+from .plans import KernelCall, Work
 
+_LARGEST_K, _LARGEST_ORDERED_K = config.LARGEST_K, config.LARGEST_SAMPLED_K
 _ON_NAN = {mode.name.lower(): mode.value for mode in OnNan}
-_LOGITS, _LENS, _STARTS, _ENDS = topk_launch.words_of(*(f"problem.windows.{name}" for name in ("logits", "lens", "starts", "ends")))
-_OUT, _OFFSETS, _TABLE, _REQUESTS, _VALUES, _POSITIONS = topk_launch.words_of(
-    *(f"problem.outputs.{name}" for name in ("indices", "offsets", "table", "requests", "values", "positions"))
+_random_bits = random.Random().getrandbits  # seeded by the system, and apart from the application's generator
+_overrides: dict[str, Any] = {}  # arguments that a test or a benchmark has fixed
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopK:
+    """`indexer_topk` on logits of this dtype. Nothing else about a call needs another kernel."""
+
+    dtype: torch.dtype
+    k: int
+    order: Literal["index", "value"] | None = None
+
+    def __post_init__(self) -> None:
+        checks.dtype("dtype", self.dtype, checks.SCORES)
+        checks.choice("order", self.order, (None, "index", "value"))
+        object.__setattr__(self, "k", checks.integer("k", self.k, 1, _LARGEST_K))
+        if self.order is not None and self.k > _LARGEST_ORDERED_K:
+            raise ValueError(f"k must be at most {_LARGEST_ORDERED_K} with order={self.order!r}, got {self.k}")
+
+    def _variants(self, limits: Limits) -> tuple[config.TopKConfig, ...]:
+        return config.variants(checks.dtype_name(self.dtype), self.k, self.order, limits)
+
+    def _prepare(self, device: Device) -> None:
+        workspace.prepare(device)
+
+
+def new_indices(rows: Tensor, k: int) -> Tensor:
+    return rows.new_empty((rows.shape[0], k), dtype=torch.int32)
+
+
+@op(
+    writes=("out", "out_values", "out_positions"),
+    reference=reference.indexer_topk,
+    new_out=lambda arguments: new_indices(arguments["logits"], arguments["k"]),
 )
-_ONE, _MINUS_ONE = 1, -1  # Python keeps one copy of each, and `is` tells them from 1.0 and True
-
-
-class _Plan(NamedTuple):
-    launch: jit.Launch
-    fits: Callable[..., bool]
-    device: Device
-
-
-_plans: dict[Hashable, _Plan] = {}  # by `_key`, and the latest also by its options alone
-
-
 def indexer_topk(
     logits: Tensor,
     lens: Tensor | None,
@@ -57,7 +74,7 @@ def indexer_topk(
     out: Tensor | None = None,
     out_values: Tensor | None = None,
     out_positions: Tensor | None = None,
-) -> Tensor:
+) -> Work[Tensor]:
     """The positions of each row's `k` largest scores, exactly. A shorter row gives all its positions, then `fill`.
 
     Args:
@@ -84,134 +101,97 @@ def indexer_topk(
     Returns:
         `out`.
     """
-    if is_compiling():
-        k = k if isinstance(k, int) else int(k)  # a NumPy integer is traced as a tensor
-        out = _new_out(logits, k) if out is None else out
-        _operator(
-            logits, lens, k, next_n, compress_ratio, starts, ends, order, on_nan,
-            offsets, page_table, page_size, requests, fill, out, out_values, out_positions,
-        )  # fmt: skip
-        return out
+    bounds = records.checked_logits(logits, lens, next_n, compress_ratio, starts, ends)
+    signature = TopK(dtype=logits.dtype, k=k, order=order)
+    checks.choice("on_nan", on_nan, _ON_NAN)
+    out = new_indices(logits, signature.k) if out is None else out
+    outputs = checked_outputs(logits, logits.dtype, signature.k, fill, out, out_values, out_positions)
+    checks.per_row("offsets", offsets, bounds.rows, logits.device)
+    table = records.checked_table(page_table, requests, bounds.rows, logits.device)
+    if page_table is not None and offsets is not None:
+        raise ValueError("offsets and page_table each map the positions: one of them must be None, got both")
+    if (page_table is None) != (page_size is None):
+        raise ValueError(f"page_table and page_size must be given together, got only {'page_size' if page_table is None else 'page_table'}")
+    page_size = 1 if page_size is None else checks.integer("page_size", page_size, 1)
 
-    # Layer after layer makes the same call. So the plan that these options last had is tried first, on a quicker test than its key.
-    options: Any = None
-    usual: tuple[Tensor, ...] = (logits,) if lens is None else (logits, lens)
-    if out is not None:
-        usual += (out,)
-    if page_table is not None:
-        usual += (page_table,)
-    try:
-        # The types are here because 1.0 and True equal 1. What is left at its default takes no room.
-        options = (
-            get_ident(), k, type(k), order, on_nan, lens is None, out is None,
-            page_table is page_size is None or (page_table is None, page_size, type(page_size)),
-            starts is ends is offsets is requests is out_values is out_positions is None
-            or tuple(map(layout, (starts, ends, offsets, requests, out_values, out_positions))),
-            (next_n is compress_ratio is _ONE and fill is _MINUS_ONE)
-            or (next_n, compress_ratio, fill, type(next_n), type(compress_ratio), type(fill)),
-        )  # fmt: skip
-        plan = _plans.get(options)
-        if plan is None or not plan.fits(*usual) or plan.device is not jit.device_of(logits):
-            plan = _plans.get(_key(options, usual))
-            if plan is not None:
-                remember(_plans, options, plan)
-    except NO_PLAN:
-        plan = None
-    if plan is None:
-        windows = checked_windows(logits, lens, next_n, compress_ratio, starts, ends)
-        signature = TopK(dtype=logits.dtype, k=k, order=order)
-        checks.choice("on_nan", on_nan, _ON_NAN)
-        outputs = _checked_outputs(logits, signature.k, offsets, page_table, page_size, requests, fill, out, out_values, out_positions)
-        device = jit.device_of(logits)
-        if windows.rows == 0:
-            return _new_out(logits, k) if out is None else out
-        if device is None:
-            return reference.indexer_topk(
-                logits, lens, k, next_n=next_n, compress_ratio=compress_ratio, starts=starts, ends=ends, order=order, on_nan=on_nan,
-                offsets=offsets, page_table=page_table, page_size=page_size, requests=requests, fill=fill,
-                out=out, out_values=out_values, out_positions=out_positions,
-            )  # fmt: skip
-        launch = topk_launch.plan(signature, device, Problem(windows, signature.k, _ON_NAN[on_nan], outputs))
-        plan = _Plan(launch, layout_test(usual), device)
-        remember(_plans, _key(options, usual), plan)
-        remember(_plans, options, plan)
-
-    if out is None:
-        out = _new_out(logits, k)
-    words, start = plan.launch
-    words[_LOGITS] = logits.data_ptr()
-    words[_OUT] = out.data_ptr()
-    if lens is not None:
-        words[_LENS] = lens.data_ptr()
-    if starts is not None:
-        words[_STARTS] = starts.data_ptr()
-    if ends is not None:
-        words[_ENDS] = ends.data_ptr()
-    if offsets is not None:
-        words[_OFFSETS] = offsets.data_ptr()
-    if page_table is not None:
-        words[_TABLE] = page_table.data_ptr() or words[_OUT]  # an empty table is never read, but 0 would mean that there is none
-    if requests is not None:
-        words[_REQUESTS] = requests.data_ptr()
-    if out_values is not None:
-        words[_VALUES] = out_values.data_ptr()
-    if out_positions is not None:
-        words[_POSITIONS] = out_positions.data_ptr()
-    start()
-    return out
+    if bounds.rows == 0:
+        return Work(out, [])
+    if (device := jit.device_of(logits)) is None:
+        return Work(out, None)
+    outputs = outputs._replace(offsets=records.per_row(offsets), table=table, page_size=page_size)
+    return Work(out, [topk_call(signature, device, Problem(records.matrix(logits), bounds, signature.k, _ON_NAN[on_nan], outputs))])
 
 
-def _key(options: Hashable, tensors: tuple[Tensor, ...]) -> Hashable:
-    """A plan keeps its device alive, so the id cannot pass to another. Its `fits` holds only in the mode that it was made in."""
-    return options, id(jit.device_of(tensors[0])), torch.is_inference_mode_enabled(), *map(layout, tensors)
-
-
-def _new_out(logits: Tensor, k: int) -> Tensor:
-    return logits.new_empty((logits.shape[0], k), dtype=torch.int32)
-
-
-def _checked_outputs(
-    logits: Tensor, k: int, offsets: Any, table: Any, page_size: Any, requests: Any, fill: Any, out: Any, values: Any, positions: Any
-) -> Outputs:
-    rows, device = len(logits), logits.device
+def checked_outputs(rows: Tensor, dtype: torch.dtype, k: int, fill: Any, out: Any, values: Any, positions: Any) -> Outputs:
+    """Where the selection goes for each row of a checked tensor, with the positions unmapped. `dtype` is the scores'."""
     for name, tensor, dtypes in (
         ("out", out, checks.INTEGERS),
-        ("out_values", values, (logits.dtype,)),
+        ("out_values", values, (dtype,)),
         ("out_positions", positions, checks.INTEGERS),
     ):
         if tensor is not None:
-            checks.output(name, tensor, dtypes, (rows, k), device)
-    holds_fill = torch.iinfo(torch.int64 if is_wide(out) and (positions is None or is_wide(positions)) else torch.int32)
-    fill = checks.integer("fill", fill, holds_fill.min, holds_fill.max)
-
-    checks.per_row("offsets", offsets, rows, device)
-    rows_per_request = checks.page_table(table, requests, rows, device)
-    if table is not None and offsets is not None:
-        raise ValueError("offsets and page_table each map the positions: one of them must be None, got both")
-    if (table is None) != (page_size is None):
-        raise ValueError(f"page_table and page_size must be given together, got only {'page_size' if table is None else 'page_table'}")
-    table_rows, table_width = (0, 0) if table is None else table.shape
+            checks.output(name, tensor, dtypes, (len(rows), k), rows.device)
+    holds_fill = torch.iinfo(torch.int64 if records.is_wide(out) and (positions is None or records.is_wide(positions)) else torch.int32)
     return Outputs(
-        indices=matrix(out)._replace(pitch=k * torch.int32.itemsize if out is None else pitch(out)),
-        wide=is_wide(out),
-        fill=fill,
-        offsets=integers(offsets),
-        table=matrix(table),
-        table_rows=table_rows,
-        table_width=table_width,
-        page_size=1 if table is None else checks.integer("page_size", page_size, 1),
-        rows_per_request=rows_per_request,
-        requests=integers(requests),
-        values=matrix(values),
-        positions=matrix(positions),
-        wide_positions=is_wide(positions),
+        indices=records.matrix(out),
+        wide=records.is_wide(out),
+        fill=checks.integer("fill", fill, holds_fill.min, holds_fill.max),
+        offsets=records.per_row(None),
+        table=records.NO_TABLE,
+        page_size=1,
+        values=records.matrix(values),
+        positions=records.matrix(positions),
+        wide_positions=records.is_wide(positions),
     )
 
 
-_operator = library.define(
-    "indexer_topk",
-    "Tensor logits, Tensor? lens, SymInt k, SymInt next_n, SymInt compress_ratio, Tensor? starts, Tensor? ends, str? order, str on_nan, "
-    "Tensor? offsets, Tensor? page_table, SymInt? page_size, Tensor? requests, SymInt fill, "
-    "Tensor(a!) out, Tensor(b!)? out_values, Tensor(c!)? out_positions",
-    library.by_position(indexer_topk),
-)
+def topk_call(signature: TopK, device: Device, problem: Problem, choice: config.Choice | None = None) -> KernelCall:
+    """The launch for a checked problem. A benchmark may make the `choice` of kernel and grid itself."""
+    rows, width = problem.bounds.rows, problem.bounds.width
+    choice = choice or config.choose(signature._variants(device.limits), device, rows, width, signature.k, workspace.MOST_LIST_BYTES)
+    arguments = Arguments(problem, *_shortcuts(problem), choice.division, seed=0, headers=0, lists=0, trace=0)._replace(**_overrides)
+    wrap = partial(_with_seed_and_workspace, device, rows, choice.list_bytes)
+    return KernelCall(signature, choice.config, choice.grid, arguments, choice.cluster, wrap)
+
+
+def _with_seed_and_workspace(device: Device, rows: int, list_bytes: int, kernel: jit.Kernel, launch: jit.Launch) -> jit.Launch:
+    (words, start), reseeds = launch, "seed" not in _overrides
+    seed, headers, lists = (kernel.word_of[name] for name in ("seed", "headers", "lists"))
+
+    def start_afresh() -> None:
+        if reseeds:
+            words[seed] = _random_bits(30)
+        if list_bytes:
+            words[headers], words[lists], _held = workspace.acquire(device, rows, list_bytes)
+        start()
+
+    return jit.Launch(words, start_afresh)
+
+
+def _shortcuts(problem: Problem) -> tuple[int, int]:
+    """`Arguments.plain_lens_step` and `output_form`: found here once, and not by every thread of every launch."""
+    bounds, outputs = problem.bounds, problem.outputs
+    plain_lens = bounds.lens.address is not None and bounds.starts.address is None and bounds.next_n == bounds.compress_ratio == 1
+    step = max(bounds.lens.step, 4) if bounds.rows == 1 else bounds.lens.step
+    step = step if plain_lens and bounds.lens.step % 2 == 0 and step < 2**31 else 0
+    if (
+        outputs.wide
+        or outputs.fill != -1
+        or any(extra.address is not None for extra in (outputs.offsets, outputs.values, outputs.positions))
+    ):
+        return step, OutputForm.ANY.value
+    if outputs.table.address is None:
+        return step, OutputForm.PLAIN.value
+    return step, (OutputForm.PAGED if outputs.page_size.bit_count() == 1 else OutputForm.ANY).value
+
+
+@contextlib.contextmanager
+def overriding(**arguments: int) -> Iterator[None]:
+    """Fix the `seed`, so that an input can be built against the sample, or the address of a zeroed `trace` for the launches' `Event`s."""
+    plans.cache.clear()
+    _overrides.update(arguments)
+    try:
+        yield
+    finally:
+        plans.cache.clear()
+        _overrides.clear()

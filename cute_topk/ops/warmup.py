@@ -2,11 +2,11 @@
 
 import torch
 
-from .. import signatures as known
 from ..jit import Signature, devices, library
 from ..jit.architectures import target_named
 from ..jit.library import WarmupReport
 from . import checks
+from .topk import TopK
 
 USUAL_DTYPES = (torch.float32, torch.bfloat16)
 USUAL_KS = (512, 1024, 2048)  # DeepSeek V4 Flash, V4 Pro and V3.2
@@ -44,7 +44,7 @@ def warmup(
         checks.flag("progress", progress)
     if dtype is not None or k is not None or not signatures:
         dtypes, ks = USUAL_DTYPES if dtype is None else (dtype,), USUAL_KS if k is None else (k,)
-        signatures += tuple(known.TopK(dtype=each_dtype, k=each_k) for each_dtype in dtypes for each_k in ks)
+        signatures += tuple(TopK(dtype=each_dtype, k=each_k) for each_dtype in dtypes for each_k in ks)
 
     if arch is not None:
         if device is not None:

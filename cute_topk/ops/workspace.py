@@ -22,6 +22,8 @@ _SLAB_BYTES = 4 << 20  # serves 4,000 captured launches of 128 rows; later ones 
 _PER_THREAD_STREAM = 2  # one handle for a different stream in each thread, so it keeps nothing
 _KEPT_STREAMS = 2  # with the slab and one borrowed list, just under 32 MiB
 
+Stream = tuple[int, int]  # a context and a handle: each green context has a default stream of its own
+
 
 class Workspace(NamedTuple):
     headers: int
@@ -36,8 +38,8 @@ class _Pool:
         self.device, self.place = device, torch.device("cuda", device.index)
         self.next_header = jit.allocate_zeroed(device, _SLAB_BYTES)
         self.slab_end = self.next_header + _SLAB_BYTES
-        self.kept: dict[int, Workspace] = {}
-        self.stream_headers = {_PER_THREAD_STREAM: 0}
+        self.kept: dict[Stream, Workspace] = {}
+        self.stream_headers: dict[Stream, int] = {}
 
     def new_headers(self, rows: int) -> int:
         """0 once the slab is used up."""
@@ -54,9 +56,9 @@ class _Pool:
         zeros = torch.zeros(rows * HEADER_BYTES, dtype=torch.uint8, device=self.place)
         return Workspace(zeros.data_ptr(), lists.data_ptr(), (lists, zeros))
 
-    def for_stream(self, stream: int, rows: int, list_bytes: int) -> Workspace:
+    def for_stream(self, stream: Stream, rows: int, list_bytes: int) -> Workspace:
         if stream not in self.stream_headers:
-            self.stream_headers[stream] = self.new_headers(MOST_ROWS)
+            self.stream_headers[stream] = 0 if stream[1] == _PER_THREAD_STREAM else self.new_headers(MOST_ROWS)
         headers = self.stream_headers[stream]
         if not headers or len(self.kept) >= _KEPT_STREAMS:
             return self.borrow(headers, rows, list_bytes)
@@ -65,13 +67,13 @@ class _Pool:
 
 
 _pools: dict[int, _Pool] = {}
-_lock = threading.Lock()
+_lock = threading.Lock()  # taken only where CUDA is in use, which a forked child cannot go on with
 
 
 def acquire(device: Device, rows: int, list_bytes: int) -> Workspace:
     """A workspace for one launch on the device's current stream."""
-    stream, pool = jit.current_stream(device), _pools.get(device.index)
-    capturing = stream != 0 and jit.is_capturing(device)  # the default stream cannot be captured, and asking takes 0.7 µs
+    stream, pool = (device.context, jit.current_stream(device)), _pools.get(device.index)
+    capturing = stream[1] != 0 and jit.is_capturing(device)  # the default stream cannot be captured, and asking takes 0.7 µs
     if pool is not None and not capturing and stream in pool.kept:
         return pool.kept[stream]
     with _lock:

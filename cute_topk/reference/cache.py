@@ -1,28 +1,36 @@
 """Reading and writing the rows of a paged cache, in PyTorch."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
-from ..kernels.formats import PACKED, SMALLEST_AMAX
+from ..kernels.formats import E2M1_MAX, E4M3_MAX, FORMATS, SMALLEST_AMAX, SMALLEST_E4M3, Field, Format, Segment
 from ..sources import KVCache
 from .modes import inference
 
 E4M3 = torch.float8_e4m3fn
-E4M3_MAX = 448.0
 EXPONENT_BIAS = 127
 PIECE_ELEMENTS = 1 << 19  # quantised at once; their temporaries take about 8 MiB
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "e4m3": E4M3, "e8m0": torch.float8_e8m0fnu}
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def _packed_fields(cache: KVCache) -> tuple[Tensor, Tensor, Tensor]:
-    """Byte views `[pages, page_size, bytes]` of a packed cache's e4m3 channels, scales and RoPE channels."""
-    layout, rows = PACKED[cache.format], cache.key.view(torch.uint8)[:, :, 0]
-    if cache.format == "deepseek_v32":
-        data, scales, rope = rows.split([layout.quantised, 4 * layout.groups, layout.data_bytes - layout.quantised], -1)
-        return data, scales, rope
+def field_bytes(cache: Tensor, format: Format, field: Field) -> Tensor:
+    """A view `[pages, page_size, bytes]` of one field of a packed cache."""
+    rows = cache.view(torch.uint8)[:, :, 0]
     pages, page_size, _ = rows.shape
-    channels, tail = rows.view(pages, -1).split(page_size * layout.data_bytes, -1)
-    channels = channels.view(pages, page_size, -1)
-    return channels[..., : layout.quantised], tail.view(pages, page_size, -1), channels[..., layout.quantised :]
+    if len(format.planes) > 1:
+        planes = rows.view(pages, page_size * format.row_bytes).split([page_size * size for size in format.planes], 1)
+        rows = planes[field.plane].view(pages, page_size, format.planes[field.plane])
+    return rows[..., field.at : field.end]
+
+
+def _to_floats(stored: Tensor, dtype: str) -> Tensor:
+    if dtype != "e2m1":
+        return stored.view(DTYPES[dtype]).float()
+    values = torch.tensor(E2M1_VALUES, dtype=torch.float32, device=stored.device)
+    return torch.cat([values, -values])[torch.stack([stored & 15, stored >> 4], -1).flatten(-2).long()]
 
 
 def _broadcastable(scale: Tensor) -> Tensor:
@@ -39,15 +47,15 @@ def read_rows(cache: KVCache, page: Tensor, offset: Tensor) -> tuple[Tensor, Ten
     if cache.format == "plain":
         key = _read_plain(cache.key, cache.key_scale, page, offset)
         return key, key[..., : cache.value_dim] if cache.value is None else _read_plain(cache.value, cache.value_scale, page, offset)
-    layout = PACKED[cache.format]
-    data, scales, rope = (field[page, offset] for field in _packed_fields(cache))
-    scales = scales.view(torch.float32 if cache.format == "deepseek_v32" else torch.float8_e8m0fnu).float()[..., : layout.groups]
-    groups = data.view(E4M3).float().unflatten(-1, (layout.groups, layout.group)) * scales[..., None]
-    key = torch.cat([groups.flatten(-2), rope.view(torch.bfloat16).float()], -1)[..., None, :]
-    return key, key[..., : layout.value_dim]
+    format, parts = FORMATS[cache.format], []
+    for segment in format.segments:
+        data, *scales = (_to_floats(field_bytes(cache.key, format, field)[page, offset], field.dtype) for field in segment if field)
+        parts.append((data.unflatten(-1, (-1, segment.group)) * scales[0][..., None]).flatten(-2) if scales else data)
+    key = torch.cat(parts, -1)[..., None, :]
+    return key, key[..., : format.value_dim]
 
 
-def _to_e4m3(values: Tensor) -> Tensor:
+def to_e4m3(values: Tensor) -> Tensor:
     """Saturates, and gives every NaN the same bits."""
     return values.clamp(-E4M3_MAX, E4M3_MAX).masked_fill(values.isnan(), torch.nan).to(E4M3)
 
@@ -59,26 +67,42 @@ def _quantise(values: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tenso
     if scale is not None:
         scale = _broadcastable(scale)
         values = torch.where(scale == 0, 0.0, values * scale.reciprocal())
-    return _to_e4m3(values) if dtype == E4M3 else values.nan_to_num(0.0).round().clamp(-128, 127).to(torch.int8)
+    return to_e4m3(values) if dtype == E4M3 else values.nan_to_num(0.0).round().clamp(-128, 127).to(torch.int8)
 
 
-def _power_of_two(exponent: Tensor) -> Tensor:
-    return ((exponent + EXPONENT_BIAS) << 23).view(torch.float32)
+def group_amax(groups: Tensor) -> Tensor:
+    """Along the last dimension, which is kept. NaN is ignored, and infinity counts as the largest float."""
+    return groups.abs().nan_to_num(0.0).amax(-1, keepdim=True)
 
 
-def _pack(key: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The bytes of `_packed_fields` for rows `[tokens, dim]`."""
-    layout = PACKED[format]
-    groups = key[:, : layout.quantised].float().unflatten(-1, (layout.groups, layout.group))
-    mantissa, exponent = groups.abs().nan_to_num(0.0).amax(-1).clamp_min(SMALLEST_AMAX).frexp()
-    exponent = exponent - 9 + (mantissa > E4M3_MAX / 2**9)  # ceil(log2(amax / 448)), with no rounding on the way
-    data = _to_e4m3(groups * _power_of_two(-exponent)[..., None]).flatten(1)
-    if format == "deepseek_v32":
-        scales = _power_of_two(exponent)
-    else:
-        scales = torch.nn.functional.pad(exponent + EXPONENT_BIAS, (0, 1)).to(torch.uint8)
-    rope = key[:, layout.quantised :].to(torch.bfloat16, memory_format=torch.contiguous_format, copy=True)
-    return data.view(torch.uint8), scales.view(torch.uint8), rope.view(torch.uint8)
+def power_of_two_scale(amax: Tensor) -> Tensor:
+    """max(amax, 1e-4) / 448, rounded up to a power of two with no other rounding on the way."""
+    mantissa, exponent = amax.clamp_min(SMALLEST_AMAX).frexp()
+    return ((exponent - 9 + (mantissa > E4M3_MAX / 2**9) + EXPONENT_BIAS) << 23).view(torch.float32)
+
+
+def _to_e2m1(values: Tensor) -> Tensor:
+    """Rounds to nearest even, and saturates. NaN becomes 6."""
+    sizes = values.abs().nan_to_num(E2M1_MAX)
+    middles = [(low + high) / 2 for low, high in itertools.pairwise(E2M1_VALUES)]
+    codes = torch.stack([sizes >= middle if below % 2 else sizes > middle for below, middle in enumerate(middles)]).sum(
+        0, dtype=torch.uint8
+    )
+    codes |= (values.signbit() & ~values.isnan()).to(torch.uint8) << 3
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def _pack(values: Tensor, segment: Segment) -> list[Tensor]:
+    """A segment's fields, for its channels `[tokens, channels]` of some new rows."""
+    if not segment.scales:
+        return [values.to(DTYPES[segment.data.dtype], memory_format=torch.contiguous_format, copy=True)]
+    groups = values.float().contiguous().unflatten(-1, (-1, segment.group))
+    if segment.data.dtype == "e2m1":
+        amax = group_amax(groups)
+        scales = to_e4m3((amax / torch.full_like(amax, E2M1_MAX)).clamp_min(SMALLEST_E4M3))  # on a GPU, `/ 6` would be `* (1 / 6)`
+        return [_to_e2m1(groups / scales.float()).flatten(1), scales.flatten(1)]
+    scales = power_of_two_scale(group_amax(groups))
+    return [to_e4m3(groups / scales).flatten(1), scales.flatten(1).to(DTYPES[segment.scales.dtype])]
 
 
 @inference
@@ -96,9 +120,12 @@ def _append_piece(cache: KVCache, key: Tensor, value: Tensor | None, slots: Tens
     if not written.any():
         return
     page, offset = slots[written] // page_size, slots[written] % page_size
-    if cache.format != "plain":
-        for field, packed in zip(_packed_fields(cache), _pack(key[written, 0], cache.format), strict=True):
-            field[page, offset] = packed
+    if format := FORMATS.get(cache.format):
+        for channels, segment in format.by_channels.items():
+            for field, packed in zip(filter(None, segment), _pack(key[written, 0, channels.start : channels.stop], segment), strict=True):
+                field_bytes(cache.key, format, field)[page, offset] = packed.view(torch.uint8)
+        for byte in format.padding:
+            field_bytes(cache.key, format, byte)[page, offset] = 0
         return
     for rows, new, scale in ((cache.key, key, cache.key_scale), (cache.value, value, cache.value_scale)):
         if rows is not None and new is not None:

@@ -1,16 +1,19 @@
 """All that ONNX Runtime's SparsePagedAttention does before it attends, in PyTorch."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.onnx_prologue.config import Bound
-from ..sources import KVCache
+from ..sources import KVCache, Record
 from .cache import append_kv
+from .modes import inference
 
 
-class Operands(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Operands(Record):
     """The operator's inputs, with heads as a dimension of their own, and then what the prologue leaves for one portion's attention."""
 
     query: Tensor
@@ -31,9 +34,7 @@ class Operands(NamedTuple):
     sin: Tensor | None
     q_weight: Tensor | None
     k_weight: Tensor | None
-    sink: Tensor | None
     new_query: Tensor
-    new_sink: Tensor | None
     bounds: Tensor  # a row for each `Bound`
     selected_slots: Tensor | None  # under a slot mapping: the slot of each selected position
     window_slots: Tensor | None  # and for each request in turn, those of all the positions in its tokens' windows
@@ -43,7 +44,8 @@ class Operands(NamedTuple):
         return KVCache(self.key_cache, self.value_cache, key_scale=self.k_scale, value_scale=self.v_scale)
 
 
-class Settings(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Settings(Record):
     causal: bool
     window: int  # its size; 0: none
     history: int  # the most positions that a window can hold before its token's own
@@ -136,11 +138,10 @@ def _write_cache(operands: Operands, settings: Settings) -> None:
     append_kv(operands.cache, key, operands.value, slots.where(requests.exists[:, 0], -1))
 
 
+@inference
 def onnx_prologue(operands: Operands, settings: Settings) -> None:
     if settings.first_token == 0:
         _write_cache(operands, settings)
-        if operands.new_sink is not None and operands.sink is not None:
-            operands.new_sink.copy_(operands.sink)
 
     portion = slice(settings.first_token, settings.first_token + len(operands.new_query))
     tokens = torch.arange(portion.start, portion.stop, device=operands.query.device)[:, None]

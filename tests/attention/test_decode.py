@@ -10,9 +10,9 @@ from cute_topk import jit
 from cute_topk.kernels.attention import config as dispatch
 from cute_topk.kernels.attention.decode import config as decode
 from cute_topk.kernels.attention.plans import Plan, Work
-from cute_topk.kernels.contract import LIMITS, Device
-from cute_topk.ops import prepared
+from cute_topk.kernels.contract import LIMITS
 
+from ..recording import H100, WAVES
 from .problems import F16, MODELS, Model, Problem, grouped, signature_of
 
 NARROW = Model(20, (grouped(1, 64),), F16)  # fewer columns of values than warps, and a last block with few heads
@@ -25,12 +25,10 @@ KERNELS = [
     pytest.param(NARROW, 16, id="narrow-16"),
     pytest.param(NARROW, 32, id="narrow-32"),
 ]
-WAVES = {16: 7, 12: 7, 10: 7, 9: 9, 8: 15, 7: 15, 6: 17, 5: 22, 4: 30, 3: 39, 2: 66, 1: 132}
-HOPPER = Device(0, "H100", "sm_90a", LIMITS["sm_90a"], 132, tuple(WAVES.items()))
 
 
 @pytest.fixture(params=[1, 3, 8], ids="cluster{}".format)
-def forced(request, monkeypatch, gpu, heads):
+def forced(request, monkeypatch, gpu, heads, no_plans):
     device = jit.device_of(torch.empty(1, device=gpu))
     if not device.limits.wgmma or request.param not in dict(device.waves):
         pytest.skip("needs sm_90, with clusters of this size")
@@ -41,7 +39,6 @@ def forced(request, monkeypatch, gpu, heads):
         yield Plan(0, next(kernel for kernel in decode.variants(shape, device.limits) if kernel.heads == heads), request.param)
 
     monkeypatch.setattr(decode, "plans", plans)
-    monkeypatch.setattr(prepared, "_plans", {})
     yield
     assert asked
 
@@ -71,7 +68,7 @@ def test_a_maximum_that_rises_in_every_tile(gpu, model, heads):
 
 def choose(model, tokens, positions=2048, batch_invariant=False):
     shape = signature_of(MODELS[model])._shape()
-    return dispatch.choose(shape, HOPPER, tokens, (positions,) * len(shape.sources), aligned=True, batch_invariant=batch_invariant)
+    return dispatch.choose(shape, H100, tokens, (positions,) * len(shape.sources), aligned=True, batch_invariant=batch_invariant)
 
 
 @pytest.mark.parametrize("model", ["v32_h8", "v32_h64", "v4_h16", "gqa"])
@@ -90,7 +87,7 @@ def test_a_batch_invariant_choice_ignores_the_batch(model):
 
 def test_what_it_cannot_serve_is_left_to_others():
     shape = signature_of(MODELS["gqa_fp8"])._shape()
-    assert list(decode.plans(shape, HOPPER, Work(1, (2048,), aligned=True)))
-    assert not list(decode.plans(shape, HOPPER, Work(1, (2048,), aligned=False)))
-    assert not decode.variants(replace(shape, sources=shape.sources * 2), HOPPER.limits)  # two sets of channel scales
+    assert list(decode.plans(shape, H100, Work(1, (2048,), aligned=True)))
+    assert not list(decode.plans(shape, H100, Work(1, (2048,), aligned=False)))
+    assert not decode.variants(replace(shape, sources=shape.sources * 2), H100.limits)  # two sets of channel scales
     assert not decode.variants(shape, LIMITS["sm_120"])

@@ -8,7 +8,6 @@ import torch
 
 from cute_topk import jit
 from cute_topk.compat.onnxruntime import _portions, sparse_paged_attention
-from cute_topk.ops import prepared
 
 from .problems import BF16, F16, INT8, INT32, INT_MAX, INT_MIN, assert_near, dense_attention, integers
 
@@ -294,14 +293,13 @@ def test_a_refused_call_leaves_the_cache_untouched(device, features, changes, me
     assert torch.equal(call["key_cache"], before[0]) and torch.equal(call["value_cache"], before[1])
 
 
-def test_a_failed_compile_of_the_attention_leaves_the_cache_untouched(gpu, monkeypatch):
+def test_a_failed_compile_of_the_attention_leaves_the_cache_untouched(gpu, monkeypatch, no_plans):
     def kernels(signature, device, build=jit.kernels):
         if type(signature).__name__ == "Attention":
             raise RuntimeError("no compiler")
         return build(signature, device)
 
     monkeypatch.setattr(jit, "kernels", kernels)
-    monkeypatch.setattr(prepared, "_plans", {})
     call = make_call("", gpu)
     before = call["key_cache"].clone()
     with pytest.raises(RuntimeError, match="no compiler"):

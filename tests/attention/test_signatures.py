@@ -7,7 +7,6 @@ import torch
 
 from cute_topk import KVCache, Selected, jit, signatures, sparse_attention
 from cute_topk.kernels.contract import LIMITS
-from cute_topk.ops import prepared
 from cute_topk.signatures import AppendKV, Attention, CacheLayout, MergeAttention, OnnxPrologue
 
 from .problems import BF16, F16, FP8, MODELS, V32, Model, Problem, integers, signature_of
@@ -68,10 +67,9 @@ def test_bad_signatures(build, message):
         build()
 
 
-def test_sizes_and_options_need_no_other_signature(gpu, monkeypatch):
+def test_sizes_and_options_need_no_other_signature(gpu, monkeypatch, no_plans):
     asked, build = set(), jit.kernels
     monkeypatch.setattr(jit, "kernels", lambda signature, device: (asked.add(signature), build(signature, device))[1])
-    monkeypatch.setattr(prepared, "_plans", {})
     for tokens, k, page_size in ((1, 1, 64), (2, 700, 5), (9, 33, 1)):
         problem = Problem("v32_h8", gpu, tokens, k, page_size=page_size)
         problem.check()

@@ -35,6 +35,8 @@ def install_gpu(monkeypatch):
             for name in names:
                 monkeypatch.setattr(module, name, {})
         monkeypatch.setattr(library, "_warm", set())
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+        monkeypatch.setattr(driver, "green_context", lambda *_: None)
         monkeypatch.setattr(driver, "load_kernel", lambda *_: (None, [(0, 8), (8, 4)]))  # the tiny kernel's parameters
 
     return install

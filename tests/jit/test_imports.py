@@ -21,8 +21,12 @@ ALLOWED = {
     "jit": {"kernels"},
     "sources": {"kernels"},
     "reference": {"kernels", "sources"},
-    "ops": {"kernels", "sources", "reference", "jit", "signatures"},
+    "ops": {"kernels", "sources", "reference", "jit"},
+    "signatures": {"ops"},
     "compat": {"kernels", "sources", "reference", "jit", "signatures", "ops"},
+    "distributed": {"sources", "ops", "__init__"},
+    "__init__": {"sources", "reference", "jit", "signatures", "ops"},
+    "__main__": {"jit", "signatures", "__init__"},
 }
 
 
@@ -52,6 +56,19 @@ def test_imports_point_one_way(part):
     assert modules_in(part)
     edges = [(module, other) for module in modules_in(part) for other in imports_of(module) if other in MODULES]
     assert [(module, other) for module, other in edges if part_of(other) not in ALLOWED[part] | {part}] == []
+
+
+def test_every_part_has_a_rule():
+    assert set(map(part_of, MODULES)) == set(ALLOWED)
+
+
+def test_no_kernel_family_imports_another():
+    def family(module):
+        return [*module.split("."), "", ""][2] if part_of(module) == "kernels" else ""
+
+    shared = {"", "common", "contract", "formats", "primitives"}
+    edges = [(module, other) for module in modules_in("kernels") for other in imports_of(module) if other in MODULES]
+    assert [(module, other) for module, other in edges if family(other) not in shared | {family(module)}] == []
 
 
 def test_jit_knows_no_kernel():

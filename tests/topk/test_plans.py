@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import cute_topk
-from cute_topk.ops import topk as operation
 from cute_topk.ops.plans import layout_test
 
 from .oracle import integers, verify
@@ -54,18 +53,6 @@ def test_layouts_that_take_turns_under_the_same_options(device, guards, monkeypa
         verify(logits, lengths, K, cute_topk.indexer_topk(logits, lengths, K, out=out.fill_(-7)))
     with pytest.raises(ValueError, match="out must have shape"):
         cute_topk.indexer_topk(pool[:2], lens[:2], K, out=outs[:3, :K])
-
-
-@pytest.mark.cuda_only
-@pytest.mark.parametrize("given", [(), ("lens",), ("out",), ("lens", "out")], ids="+".join)
-def test_a_repeated_call_passes_the_quick_test_in_either_mode(gpu, given, monkeypatch):
-    logits, tensors = scores(2, 3000, gpu), {"lens": integers([3000, 600], gpu), "out": integers([[0] * K] * 2, gpu)}
-    arguments = {"lens": None} | {name: tensors[name] for name in given}
-    for inference in (False, True):
-        with torch.inference_mode(inference), monkeypatch.context() as patch:
-            cute_topk.indexer_topk(logits, k=K, **arguments)
-            patch.setattr(operation, "_key", lambda *_: pytest.fail("the call looked its plan up by the whole key"))
-            verify(logits, arguments["lens"], K, cute_topk.indexer_topk(logits, k=K, **arguments))
 
 
 def test_threads_that_make_the_same_call_keep_their_tensors_apart(device):

@@ -8,7 +8,7 @@ import torch
 from bench.adversary import SEED, attacked
 from cute_topk import jit
 from cute_topk.kernels.topk.arguments import Event
-from cute_topk.ops.topk_launch import fixed_seed, traced
+from cute_topk.ops.topk import overriding
 
 from .oracle import integers, select
 from .scores import scores
@@ -29,7 +29,7 @@ each_launch = pytest.mark.parametrize("launch", LAUNCHES)
 def events(logits, launch, k=K, seed=SEED, **options):
     """Checks the selection, and returns the rare paths that it took."""
     trace = torch.zeros(1, dtype=torch.int32, device=logits.device)
-    with jit.pretend(**LAUNCHES[launch][2]), fixed_seed(seed), traced(trace):
+    with jit.pretend(**LAUNCHES[launch][2]), overriding(seed=seed, trace=trace.data_ptr()):
         select(logits, integers([logits.shape[1]] * len(logits), logits.device), k, **options)
     taken = Event(trace.item())
     assert (Event.DEALT in taken) == (launch == "dealt")

@@ -10,8 +10,6 @@ import torch
 
 import cute_topk
 from cute_topk.jit import driver
-from cute_topk.ops import plans
-from cute_topk.ops import topk as operation
 
 from .oracle import integers, select, verify
 from .scores import misplaced, scores
@@ -188,11 +186,3 @@ def test_a_remembered_call_takes_the_new_tensors_and_keeps_none_alive(device):
         watched = [weakref.ref(tensor) for tensor in (logits, table)]
         del logits, table
         assert [reference() for reference in watched] == [None, None]
-
-
-def test_only_so_many_calls_are_remembered(gpu, monkeypatch):
-    monkeypatch.setattr(plans, "PLANS_KEPT", 4)
-    operation._plans.clear()
-    for width in range(20, 30):
-        select(scores(1, width, gpu), None, 3)
-        assert 1 <= len(operation._plans) <= 4

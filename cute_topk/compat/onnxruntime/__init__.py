@@ -1,16 +1,15 @@
 """ONNX Runtime's `com.microsoft.SparsePagedAttention` on torch tensors: a fused prologue, then `sparse_attention`."""
 
 import inspect
-from collections.abc import Hashable
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...ops import library, plans
-from ...ops.attention import prepare_attention
-from ...ops.onnx_prologue import Operands, Settings, prepare_prologue
+from ...ops import plans, tracing
+from ...ops.attention import sparse_attention
+from ...ops.onnx_prologue import Operands, Settings, prologue
 from ...sources import KVCache, Selected, Window
 from . import _portions
 from ._checks import check_call
@@ -18,7 +17,6 @@ from ._checks import check_call
 __all__ = ["sparse_paged_attention"]
 
 _UNBOUNDED = 1 << 62  # a window that no position outgrows
-_head_sizes: dict[Hashable, int] = {}  # of the combinations of layouts and attributes that have passed the checks
 
 
 def sparse_paged_attention(
@@ -75,7 +73,7 @@ def sparse_paged_attention(
         auxiliary_cache_layout, do_rotary, rotary_interleaved, rotary_offset, qk_norm_epsilon, k_quant_type, v_quant_type,
     )
     # fmt: on
-    if not torch.compiler.is_compiling():
+    if not tracing.is_traced():
         return _run(arguments, None)
     out = query.new_empty(query.shape[0], num_heads * key_cache.shape[-1])
     _operator(*arguments, out)
@@ -86,13 +84,13 @@ _PARAMETERS = {name: p for name, p in inspect.signature(sparse_paged_attention).
 
 
 def _checked_head_size(call: SimpleNamespace, arguments: tuple[Any, ...]) -> int:
-    key: Any = None
+    """Each combination of layouts and attributes is checked once."""
     try:
-        key = tuple(plans.layout(argument) if isinstance(argument, Tensor) else (argument, type(argument)) for argument in arguments)
-        return _head_sizes[key]
-    except plans.NO_PLAN:
-        pass
-    return plans.remember(_head_sizes, key, check_call(call))
+        key: Any = (check_call, *(plans.layout(value) if isinstance(value, Tensor) else (value, type(value)) for value in arguments))
+        known = plans.cache.get(key)
+    except (TypeError, RuntimeError):  # arguments that the checks are about to refuse
+        return check_call(call)
+    return known or plans.remember(key, check_call(call))
 
 
 def _settings(call: SimpleNamespace) -> Settings:
@@ -135,8 +133,6 @@ def _operands(call: SimpleNamespace, settings: Settings, dim: int) -> Operands:
         sin=call.sin_cache if call.do_rotary else None,
         q_weight=call.q_norm_weight,
         k_weight=call.k_norm_weight,
-        sink=call.head_sink,
-        new_sink=None if call.head_sink is None else query.new_empty(heads, dtype=torch.float32),
         **_portions.allocate(call, settings, query),
     )
 
@@ -175,20 +171,22 @@ def _run(arguments: tuple[Any, ...], out: Tensor | None) -> Tensor:
     settings = _settings(call)
     operands = _operands(call, settings, dim)
     out = call.query.new_empty(len(call.query), call.num_heads * dim) if out is None else out
-    by_head, launches = out.view_as(operands.query), []
+    by_head = out.view_as(operands.query)
+    launches: list[Callable[[], Any]] = []
+    options = {"scale": call.scale or None, "softcap": call.softcap, "sink": call.head_sink}
     for portion, own in _portions.split(settings, operands):
-        launches.append(prepare_prologue(own, portion))
+        launches.append(prologue.prepare(own, portion))
         sources, target = _sources(call, portion, own), _portions.rows_of(by_head, portion, own)
-        launches.append(prepare_attention(own.new_query, sources, call.scale or None, call.softcap, own.new_sink, target))
+        launches.append(sparse_attention.prepare(own.new_query, *sources, **options, out=target))
     for launch in launches:
         launch()
     return out
 
 
-_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", str: "str"}
-_WRITTEN = {"key_cache": "Tensor(a!)", "value_cache": "Tensor(b!)"}
-_operator = library.define(
+_OUT = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, annotation=Tensor)
+_operator = tracing.define_operator(
     "sparse_paged_attention",
-    "".join(f"{_WRITTEN.get(name) or _SCHEMA_TYPES[p.annotation]} {name}, " for name, p in _PARAMETERS.items()) + "Tensor(c!) out",
+    [parameter.replace(default=parameter.empty) for parameter in (*_PARAMETERS.values(), _OUT)],
+    ("key_cache", "value_cache", "out"),
     lambda *arguments: _run(arguments[:-1], arguments[-1]),
 )

@@ -1,6 +1,7 @@
 """What the prologue leaves for the attention grows with the tokens. So a large call goes in portions, which reuse that memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -48,12 +49,13 @@ def split(settings: Settings, operands: Operands) -> Iterator[tuple[Settings, Op
     yield settings, operands
     for first in range(size, tokens, max(size, 1)):
         if (left := tokens - first) < size:
-            operands = operands._replace(
+            operands = replace(
+                operands,
                 new_query=operands.new_query[:left],
                 bounds=operands.bounds.view(-1)[: len(Bound) * left].view(-1, left),
                 selected_slots=None if operands.selected_slots is None else operands.selected_slots[:left],
             )
-        yield settings._replace(first_token=first), operands
+        yield replace(settings, first_token=first), operands
 
 
 def rows_of(tensor: Tensor, settings: Settings, operands: Operands) -> Tensor:

@@ -1,22 +1,18 @@
 """One block writes one token's rows. It loads them without waiting for their slot, which only decides whether they are stored."""
 
-from functools import reduce
+from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from ..common.paging import Place, head_address, row_address
-from ..common.vectors import CHANNELS, load_vector, store_vector, to_floats, to_words
-from ..contract import PagedTensor
-from ..formats import PACKED, SMALLEST_AMAX, PackedFormat
-from ..primitives.arithmetic import divide, fabs, fmax, fmin, in_range, minimum, mul_rn, to_u64, where, where_record
-from ..primitives.asm import as_bits, as_float
-from ..primitives.convert import narrow_to_e4m3
+from ..common.paging import Place, field_address, head_address, row_address
+from ..common.vectors import CHANNELS, group_amax, load_vector, scale_by_power_of_two, store_vector, to_floats
+from ..formats import BITS, E2M1_MAX, FORMATS, KINDS, SMALLEST_E4M3, Field, Segment
+from ..primitives.arithmetic import div_rn, divide, fmax, in_range, minimum, to_u64, where, where_record
+from ..primitives.asm import as_bits
+from ..primitives.convert import narrow_to_e2m1, narrow_to_e4m3, pack, unpack, widen_e4m3
 from ..primitives.memory import load_per_row, store, store_narrow
-from ..primitives.threads import pdl_trigger, pdl_wait, shfl_xor, thread
+from ..primitives.threads import pdl_trigger, pdl_wait, thread
 from .config import THREADS, AppendConfig, Arguments
-
-LARGEST_FLOAT = 3.4028234663852886e38
-V4_SCALE_BYTES = 8  # per row: seven scales and a zero
 
 
 @cute.jit
@@ -53,43 +49,38 @@ def _append_vector(config: AppendConfig, arguments: Arguments, token: Int32, slo
     store_vector(config.dtype, config.stored, words, row_address(part.rows, place, head), part.scale, head, channel, exists)
 
 
-def _scale_exponent(layout: PackedFormat, values: list[Float32]) -> Int32:
-    """The biased exponent of the scale of this thread's group: max(amax, 1e-4) / 448, rounded up to a power of two. Ignores NaN."""
-    amax = reduce(fmax, map(fabs, values), Float32(SMALLEST_AMAX))
-    for step in range((layout.group // CHANNELS).bit_length() - 1):
-        amax = fmax(amax, shfl_xor(amax, 1 << step))
-    # 448 is 1.75 * 2^8, so a mantissa above 1.75 must carry into the exponent.
-    return ((as_bits(fmin(amax, LARGEST_FLOAT)) + 0x1FFFFF) >> 23) - 8
-
-
-def _field_addresses(config: AppendConfig, rows: PagedTensor, place: Place, page_size: Int32) -> tuple[Int64, Int64, Int64]:
-    """Of a row's e4m3 channels, scales and RoPE channels."""
-    layout = PACKED[config.format]
-    if config.format == "deepseek_v32":
-        row = row_address(rows, place)
-        return row, row + layout.quantised, row + layout.quantised + 4 * layout.groups
-    page = rows.address + to_u64(place.page) * rows.page_stride
-    row = page + to_u64(place.row) * layout.data_bytes
-    return row, page + to_u64(page_size) * layout.data_bytes + to_u64(place.row) * V4_SCALE_BYTES, row + layout.quantised
-
-
 def _append_packed(config: AppendConfig, arguments: Arguments, token: Int32, slot: Int32) -> None:
     """Neighbouring lanes share a scale. Threads past the row's end load its last channels again, so that whole warps shuffle."""
-    layout, channel = PACKED[config.format], thread() * CHANNELS
-    words = load_vector(head_address(arguments.key.new, token, 0) + to_u64(minimum(channel, layout.dim - CHANNELS)) * 2)
+    format, channel = FORMATS[config.format], thread() * CHANNELS
+    words = load_vector(head_address(arguments.key.new, token, 0) + to_u64(minimum(channel, format.dim - CHANNELS)) * 2)
     values = to_floats(config.dtype, words)
-    exponent = _scale_exponent(layout, values)
-    scaled = [mul_rn(value, as_float((254 - exponent) << 23)) for value in values]
-
     place, exists = _locate(arguments, slot)
-    data, scales, rope = _field_addresses(config, arguments.key.rows, place, arguments.page_size)
-    quantised, within = channel < layout.quantised, exists & (channel < layout.dim)
-    store(data + to_u64(channel), narrow_to_e4m3(scaled[:4]), narrow_to_e4m3(scaled[4:]), when=exists & quantised)
-    words = words if config.dtype == "bfloat16" else to_words("bfloat16", values)
-    store(rope + Int64(channel - layout.quantised) * 2, *words, when=within & (channel >= layout.quantised))
 
-    group, leads = to_u64(divide(channel, layout.group)), (channel & (layout.group - 1)) == 0
-    if config.format == "deepseek_v32":
-        store(scales + group * 4, exponent << 23, when=exists & quantised & leads)
-    else:
-        store_narrow(scales + group, where(quantised, exponent, 0), 8, when=within & leads)
+    def address(field: Field, element: Any = 0) -> Int64:
+        return field_address(format, field, arguments.key.rows, place, arguments.page_size, element)
+
+    for span, segment in format.by_channels.items():
+        data, scales = segment
+        within = channel - span.start
+        wanted = exists & in_range(within, len(span))
+        if scales:
+            stored, scale = _quantise(segment, values)
+            leads = within & segment.group - 1 == 0
+            store_narrow(address(scales, divide(within, segment.group)), scale, BITS[scales.dtype], when=wanted & leads)
+        else:
+            stored = words if KINDS[config.dtype] == data.dtype else [pack(data.dtype, *values[i : i + 2]) for i in range(0, CHANNELS, 2)]
+        store(address(data, within), *stored, when=wanted)
+    for byte in format.padding:
+        store_narrow(address(byte), Int32(0), 8, when=exists & (thread() == 0))
+
+
+def _quantise(segment: Segment, values: list[Float32]) -> tuple[list[Int32], Int32]:
+    """A thread's channels as the segment stores them, and the bits of their group's scale."""
+    assert segment.scales
+    amax = group_amax(values, segment.group // CHANNELS)
+    if segment.data.dtype == "e2m1":
+        code = narrow_to_e4m3([fmax(div_rn(amax, E2M1_MAX), SMALLEST_E4M3)] * 4)
+        scale = unpack("f16", widen_e4m3(code)[0])[0]
+        return [narrow_to_e2m1([div_rn(value, scale) for value in values])], code
+    scaled, scale = scale_by_power_of_two(values, amax)
+    return [narrow_to_e4m3(scaled[:4]), narrow_to_e4m3(scaled[4:])], as_bits(scale) >> 23 * (segment.scales.dtype == "e8m0")

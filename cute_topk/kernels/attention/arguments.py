@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..common.arguments import PageTable
-from ..contract import F32, I32, I64, Address, HeadTensor, PagedTensor, PerRow, Scales
+from ..contract import F32, I32, I64, Address, Floats, HeadTensor, PagedTensor, PerRow, Scales
 from ..formats import Storage
 
 
@@ -50,5 +50,5 @@ class Arguments(NamedTuple):
     softcap: F32  # 0: none
     first: Source
     second: Source
-    sink: Address  # contiguous float32; 0: none
+    sink: Floats
     lse: HeadTensor  # float32; address 0: not wanted

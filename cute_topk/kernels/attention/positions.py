@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from ..common.paging import Place
+from ..common.paging import Place, table_row
 from ..primitives.arithmetic import (
     INT_MAX,
     Divisor,
@@ -72,11 +72,9 @@ def _load_bounds(source: Source, token: Int32) -> tuple[Int32, Int32, Int32]:
 @cute.jit
 def find_table_row(source: Source, token: Int32) -> tuple[Int64, Int32]:
     """Its address, or 0, and how many pages the token can reach."""
-    table, address, reachable = source.table, Int64(0), source.pages
-    if table.address != 0:
-        request = load_per_row(table.requests, token, fast_divmod(token, divisor(table.tokens_per_row))[0])
-        known = in_range(request, table.rows)
-        address, reachable = table.address + to_u64(where(known, request, 0)) * table.stride, where(known, table.width, 0)
+    address, reachable = Int64(0), source.pages
+    if source.table.address != 0:
+        address, reachable = table_row(source.table, token)
     return address, reachable
 
 

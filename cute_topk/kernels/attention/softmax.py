@@ -3,19 +3,18 @@
 A head's state is `top`, which no logit so far exceeds by much, and `total`, the sum of 2^(logit - top).
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32
 
+from ..common.lse import natural_lse, normaliser
 from ..common.paging import head_address
-from ..primitives.arithmetic import LOG2_E, exp2, log2, rcp, tanh, to_u64, where
-from ..primitives.memory import load_if, store
+from ..primitives.arithmetic import LOG2_E, rcp, tanh, where
+from ..primitives.memory import store
 from ..primitives.threads import reduce_lanes
 from .arguments import Arguments
 
-LOWEST = -3.4028234663852886e38  # the first `top`: finite, so that a token with nothing to attend to makes no NaN
 LARGE_LOGIT = 2.0**12  # beyond this, how a logit was rounded shows in its weight, so equal scores must all be rounded alike
 
 
@@ -41,14 +40,9 @@ def reduce_quad(value: Any, combine: Callable[[Any, Any], Any]) -> Any:
     return reduce_lanes(value, combine, 4)
 
 
-def load_sink(arguments: Arguments, head: Int32, when: Any) -> Float32:
-    return load_if((arguments.sink != 0) & when, arguments.sink + to_u64(head) * 4, -math.inf, Float32)
-
-
-def normaliser(top: Float32, total: Float32, sink: Float32) -> Float32:
-    """What a head's weighted sum of values is multiplied by."""
-    return where(total == 0.0, 0.0, rcp(total + exp2(sink * LOG2_E - top)))
+def head_normaliser(top: Float32, total: Float32, sink: Float32) -> Float32:
+    return normaliser(total, sink * LOG2_E - top)
 
 
 def store_lse(arguments: Arguments, token: Int32, head: Int32, top: Float32, total: Float32, when: Any) -> None:
-    store(head_address(arguments.lse, token, head), (top + log2(total)) * math.log(2), when=(arguments.lse.address != 0) & when)
+    store(head_address(arguments.lse, token, head), natural_lse(top, total), when=(arguments.lse.address != 0) & when)

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from ..common.arguments import RowBounds
 from ..contract import I32, Device, KernelConfig, Limits, Matrix, PerRow
 
-OUT_DTYPES = ("float32", "bfloat16", "float16")
-
 VECTOR_BYTES = 16
 THREADS = 256
 BLOCKS_PER_SM = 4  # leaves a thread 64 registers, enough to hold an unaligned tile score by score
@@ -17,12 +15,13 @@ LEAST_BLOCKS_PER_ROW = 16  # so that one long row in a large batch is still shar
 
 
 class Arguments(NamedTuple):
-    windows: RowBounds
+    logits: Matrix
+    bounds: RowBounds
     block_shift: I32  # log2 of the block size
     keep_last: I32
     skip_up_to: I32
     out: Matrix
-    out_dtype: I32  # its place in OUT_DTYPES
+    out_dtype: I32  # its place in FLOAT_DTYPES
     longest: I32  # the most scores of a row that `out` has room for
     out_lens: PerRow
 

@@ -11,12 +11,13 @@ from typing import Any
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..common.row_bounds import row_bounds
+from ..contract import FLOAT_DTYPES
 from ..formats import KINDS
 from ..primitives.arithmetic import divide, fmax, minimum, where
 from ..primitives.convert import pack, unpack
 from ..primitives.memory import load_if, load_words, store, store_narrow
 from ..primitives.threads import pdl_trigger, pdl_wait, shfl_xor, thread
-from .config import OUT_DTYPES, THREADS, VECTOR_BYTES, VECTORS_PER_THREAD, Arguments, BlockMaxConfig
+from .config import THREADS, VECTOR_BYTES, VECTORS_PER_THREAD, Arguments, BlockMaxConfig
 
 GROUP = 4
 LARGEST_BLOCK = 128
@@ -29,12 +30,12 @@ def block_max(config: BlockMaxConfig, arguments: Arguments) -> None:
         pdl_wait()
         pdl_trigger()
     row, turn, _ = cute.arch.block_idx()
-    start, length = row_bounds(arguments.windows, row)
+    start, length = row_bounds(arguments.bounds, row)
     length = minimum(length, arguments.longest)
     blocks = ((length - 1) >> arguments.block_shift) + 1
     _write_count(arguments, row, blocks, when=(turn == 0) & (thread() == 0))
 
-    logits = arguments.windows.logits
+    logits = arguments.logits
     scores = logits.address + Int64(row) * logits.pitch + Int64(start) * config.score_bytes
     aligned = (Int32(scores) & (VECTOR_BYTES - 1)) == 0
     tiles = where(blocks > arguments.skip_up_to, divide(length - 1, config.tile_scores) + 1, 0)
@@ -130,9 +131,9 @@ def _write_groups(config: BlockMaxConfig, arguments: Arguments, maxima: Any, row
     step = Int32(THREADS * config.vector_scores) >> arguments.block_shift
     values = [where(step * vector == forced, math.inf, value) for vector, value in enumerate(maxima)]
     target = arguments.out.address + Int64(row) * arguments.out.pitch
-    for number in range_constexpr(len(OUT_DTYPES)):
+    for number in range_constexpr(len(FLOAT_DTYPES)):
         if arguments.out_dtype == number:
-            _store_as(OUT_DTYPES[number], values, target, block, step, left)
+            _store_as(FLOAT_DTYPES[number], values, target, block, step, left)
 
 
 def _store_as(dtype: str, values: list[Float32], row: Int64, block: Int32, step: Int32, left: Int32) -> None:

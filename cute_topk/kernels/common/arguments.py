@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from ..contract import I32, I64, Address, HeadTensor, Matrix, PagedTensor, PerRow, Scales
+from ..contract import I32, I64, Address, HeadTensor, PagedTensor, PerRow, Scales
 
 
 class RowBounds(NamedTuple):
-    """Which scores each row has."""
+    """Which scores, or keys, each row has."""
 
-    logits: Matrix
     rows: I32
     width: I32
     lens: PerRow  # steps from one request to the next
@@ -20,13 +19,13 @@ class RowBounds(NamedTuple):
 
 
 class PageTable(NamedTuple):
-    """A page table, and which of its rows a token uses."""
+    """A page table, and which of its rows each token or row of scores uses."""
 
     address: Address  # 0: positions are slots
     stride: I64  # in bytes
     rows: I32
     width: I32
-    tokens_per_row: I32  # used without `requests`
+    rows_per_request: I32  # used without `requests`
     requests: PerRow
 
 

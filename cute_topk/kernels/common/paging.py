@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64
 
 from ..contract import HeadTensor, PagedTensor
-from ..primitives.arithmetic import to_u64
+from ..formats import BITS, Field, Format
+from ..primitives.arithmetic import divide, divisor, fast_divmod, in_range, to_u64, where
+from ..primitives.memory import load_per_row
+from .arguments import PageTable
 
 
 class Place(NamedTuple):
@@ -22,3 +25,18 @@ def row_address(rows: PagedTensor, place: Place, kv_head: Any = 0) -> Int64:
 
 def head_address(tensor: HeadTensor, token: Int32, head: Any) -> Int64:
     return tensor.address + to_u64(token) * tensor.token_stride + to_u64(head) * tensor.head_stride
+
+
+def field_address(format: Format, field: Field, cache: PagedTensor, place: Place, page_size: Int32, element: Any = 0) -> Int64:
+    """Where one of a field's elements lies, in a row of a packed cache."""
+    row = to_u64(place.row) * (cache.row_stride if len(format.planes) == 1 else format.planes[field.plane])
+    plane = to_u64(page_size) * sum(format.planes[: field.plane]) if field.plane else 0
+    within = divide(element, 2) if BITS[field.dtype] == 4 else element * (BITS[field.dtype] // 8)
+    return cache.address + to_u64(place.page) * cache.page_stride + row + plane + to_u64(field.at + within)
+
+
+def table_row(table: PageTable, row: Int32) -> tuple[Int64, Int32]:
+    """The address and the width of the table's row that a token or a row of scores uses. A request out of range has an empty one."""
+    request = load_per_row(table.requests, row, fast_divmod(row, divisor(table.rows_per_request))[0])
+    known = in_range(request, table.rows)
+    return table.address + to_u64(where(known, request, 0)) * table.stride, where(known, table.width, 0)

@@ -1,6 +1,6 @@
-"""Reads, on the device, which scores a row has. Every value is untrusted, and may be anywhere in int64."""
+"""Reads, on the device, which scores or keys a row has. Every value is untrusted, and may be anywhere in int64."""
 
-from cutlass import Int32, Int64, Uint64
+from cutlass import Int32, Int64, Uint64, cute
 
 from ..contract import PerRow
 from ..primitives.arithmetic import clamp, divide, maximum, where
@@ -8,16 +8,22 @@ from ..primitives.memory import load_per_row, load_per_row_wide
 from .arguments import RowBounds
 
 
-def row_bounds(windows: RowBounds, row: Int32) -> tuple[Int32, Int32]:
-    """The row's first column and its number of scores. Together they never pass the width."""
-    request = divide(row, windows.next_n)
-    draft = row - request * windows.next_n
-    has_lens, per_draft = windows.lens.address != 0, windows.draft_step >= 0
-    lens = PerRow(windows.lens.address + where(per_draft, Int64(draft) * windows.draft_step, 0), windows.lens.step)
-    tokens = load_per_row_wide(lens, request)
-    start = clamp(load_per_row(windows.starts, row), 0, windows.width)
-    end = clamp(load_per_row(windows.ends, row, otherwise=windows.width), start, windows.width)
+@cute.jit
+def row_bounds(bounds: RowBounds, row: Int32) -> tuple[Int32, Int32]:
+    """A row's first column and its length. Together they never pass the width. Branches skip what the call does not use."""
+    request, entry, later_drafts = row, bounds.lens.address, Int32(0)
+    if bounds.next_n != 1:
+        request = divide(row, bounds.next_n)
+        draft, per_draft = row - request * bounds.next_n, bounds.draft_step >= 0
+        entry += where(per_draft, Int64(draft) * bounds.draft_step, 0)
+        later_drafts = where(per_draft, 0, bounds.next_n - 1 - draft)
+    tokens = load_per_row_wide(PerRow(entry, bounds.lens.step), request)
+    start, end = Int32(0), bounds.width
+    if bounds.starts.address | bounds.ends.address != 0:
+        start = clamp(load_per_row(bounds.starts, row), 0, bounds.width)
+        end = clamp(load_per_row(bounds.ends, row, otherwise=bounds.width), start, bounds.width)
 
-    later_drafts = Int64(where(per_draft, 0, windows.next_n - 1 - draft))
-    scores = Int64(Uint64(maximum(tokens, later_drafts) - later_drafts) // Uint64(windows.compress_ratio))
-    return start, where(has_lens & (scores < Int64(end - start)), Int32(scores), end - start)
+    row_len = maximum(tokens, Int64(later_drafts)) - Int64(later_drafts)
+    if bounds.compress_ratio != 1:
+        row_len = Int64(Uint64(row_len) // Uint64(bounds.compress_ratio))
+    return start, where((bounds.lens.address != 0) & (row_len < Int64(end - start)), Int32(row_len), end - start)

@@ -1,16 +1,20 @@
-"""A thread's share of a new row, 8 channels in four words, from wherever it lies to its place in a plain cache."""
+"""Loads, quantises and stores a thread's share of a row: 8 channels, which take four words in a 16-bit type."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..contract import Scales
-from ..formats import KINDS
-from ..primitives.arithmetic import mul_rn, rcp_rn, to_u64, where
+from ..formats import KINDS, SMALLEST_AMAX
+from ..primitives.arithmetic import fabs, fmax, fmin, mul_rn, rcp_rn, to_u64, where
+from ..primitives.asm import as_bits, as_float
 from ..primitives.convert import narrow_to_e4m3, narrow_to_int8, pack, unpack
 from ..primitives.memory import load, load_if, load_words, store
+from ..primitives.threads import reduce_lanes
 
 CHANNELS = 8
+LARGEST_FLOAT = 3.4028234663852886e38
 
 
 @cute.jit
@@ -35,6 +39,18 @@ def to_floats(dtype: str, words: Sequence[Int32]) -> list[Float32]:
 
 def to_words(dtype: str, values: Sequence[Float32]) -> list[Int32]:
     return [pack(KINDS[dtype], low, high) for low, high in zip(values[::2], values[1::2], strict=True)]
+
+
+def group_amax(values: Sequence[Float32], lanes: int) -> Float32:
+    """The largest magnitude among the values of so many neighbouring lanes. NaN is ignored, and infinity counts as the largest float."""
+    return fmin(reduce_lanes(reduce(fmax, map(fabs, values), Float32(0.0)), fmax, lanes), LARGEST_FLOAT)
+
+
+def scale_by_power_of_two(values: Sequence[Float32], amax: Float32) -> tuple[list[Float32], Float32]:
+    """Divide values by their e4m3 scale, max(amax, 1e-4) / 448 rounded up to a power of two. Returns the scale too."""
+    # 448 is 1.75 * 2^8, so a mantissa above 1.75 must carry into the exponent.
+    exponent = ((as_bits(fmax(amax, SMALLEST_AMAX)) + 0x1FFFFF) >> 23) - 8
+    return [mul_rn(value, as_float((254 - exponent) << 23)) for value in values], as_float(exponent << 23)
 
 
 def store_vector(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..contract import I32, I64, Address, HeadTensor, KernelConfig, Limits
+from ..contract import I32, I64, Floats, HeadTensor, KernelConfig, Limits
 
 THREADS = 128
 VECTOR_BYTES = 16
@@ -23,7 +23,7 @@ class Arguments(NamedTuple):
     parts: I32
     heads: I32
     value_dim: I32
-    sink: Address  # contiguous float32; 0: none
+    sink: Floats
     out: HeadTensor
     lse: HeadTensor  # address 0: not wanted
 

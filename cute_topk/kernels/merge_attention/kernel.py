@@ -6,15 +6,15 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
+from ..common.lse import LN_2, LOWEST, load_sink, normaliser
 from ..common.paging import head_address
 from ..common.vectors import to_floats, to_words
-from ..primitives.arithmetic import LOG2_E, divide, exp2, fabs, fmax, log2, minimum, rcp, to_u64, where
-from ..primitives.memory import load, load_if, load_words, store, store_narrow
+from ..primitives.arithmetic import LOG2_E, divide, exp2, fabs, fmax, log2, minimum, to_u64, where
+from ..primitives.memory import load, load_words, store, store_narrow
 from ..primitives.threads import pdl_trigger, pdl_wait, thread
 from .config import THREADS, Arguments, MergeConfig
 
 PARTS_IN_FLIGHT = 4  # loaded together, so that a typical merge waits for memory once or twice
-LOWEST = -3.4028234663852886e38  # the maximum of no parts; -inf would give -inf minus -inf
 
 
 @cute.jit
@@ -28,14 +28,14 @@ def merge_attention(config: MergeConfig, arguments: Arguments) -> None:
         head = divide(share, per_head)
         offset = to_u64(share - head * per_head) * (config.channels * config.element_bytes)
         outs, lses = head_address(arguments.outs.first, token, head) + offset, head_address(arguments.lses.first, token, head)
-        sink = load_if(arguments.sink != 0, arguments.sink + to_u64(head) * 4, -math.inf, Float32)
+        sink = load_sink(arguments.sink, head)
         row_max, row_sum, sums = Float32(LOWEST), Float32(0.0), [Float32(0.0)] * config.channels
         for first in range(0, arguments.parts, PARTS_IN_FLIGHT):
             row_max, row_sum, sums = _add_parts(config, arguments, outs, lses, first, row_max, row_sum, sums)
-        factor = where(row_sum == 0.0, 0.0, rcp(row_sum + exp2((sink - row_max) * LOG2_E)))
+        factor = normaliser(row_sum, (sink - row_max) * LOG2_E)
         _store_channels(config, head_address(arguments.out, token, head) + offset, sums, factor)
         wanted = (arguments.lse.address != 0) & (offset == 0)
-        store(head_address(arguments.lse, token, head), row_max + log2(row_sum) * math.log(2), when=wanted)
+        store(head_address(arguments.lse, token, head), row_max + log2(row_sum) * LN_2, when=wanted)
 
 
 def _load_channels(config: MergeConfig, address: Int64) -> list[Float32]:

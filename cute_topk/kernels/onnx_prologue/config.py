@@ -95,8 +95,6 @@ class Arguments(NamedTuple):
     transform: Transform
     visibility: Visibility
     redirection: Redirection
-    sink: Address  # in the query's dtype; 0: none
-    new_sink: Address  # float32
 
 
 @dataclass(frozen=True)

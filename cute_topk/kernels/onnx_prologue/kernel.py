@@ -3,9 +3,9 @@
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from ..common.paging import Place, head_address, row_address
-from ..common.vectors import CHANNELS, store_vector, to_floats
+from ..common.vectors import CHANNELS, store_vector
 from ..primitives.arithmetic import clamp, divide, in_range, maximum, to_u64, where, where_record
-from ..primitives.memory import load, load_if, load_per_row, store
+from ..primitives.memory import load_if, load_per_row, store
 from ..primitives.threads import lane, pdl_trigger, pdl_wait, thread, warp
 from .config import THREADS, WARPS, Arguments, Bound, PrologueConfig
 from .requests import Request, find_request, read_slot, written_slot
@@ -26,11 +26,11 @@ def onnx_prologue(config: PrologueConfig, arguments: Arguments) -> None:
     for row in range(first_row + turn * WARPS + warp(), rows, turns * WARPS):
         _write_head(config, arguments, request, token, slot, row)
     if attends:
-        _prepare_attention(config, arguments, request, token, turn * THREADS + thread(), turns * THREADS)
+        _prepare_attention(arguments, request, token, turn * THREADS + thread(), turns * THREADS)
 
 
 @cute.jit
-def _prepare_attention(config: PrologueConfig, arguments: Arguments, request: Request, token: Int32, own: Int32, stride: Int32) -> None:
+def _prepare_attention(arguments: Arguments, request: Request, token: Int32, own: Int32, stride: Int32) -> None:
     start, end = _window(arguments, request, token)
     selection_end = load_per_row(arguments.visibility.auxiliary_lengths, request.number, start, when=request.exists)
     if arguments.redirection.selected_slots != 0:
@@ -39,8 +39,6 @@ def _prepare_attention(config: PrologueConfig, arguments: Arguments, request: Re
         shift = _redirect_window(arguments, request, token, end, own, stride)
         start, end = start + shift, end + shift
     _write_bounds(arguments, request, token, start, end, selection_end, when=own == 0)
-    for head in range(own, where((token == 0) & (arguments.sink != 0), arguments.heads, 0), stride):
-        store(arguments.new_sink + to_u64(head) * 4, to_floats(config.dtype, [load(arguments.sink + to_u64(head) * 2, element="u16")])[0])
 
 
 @cute.jit

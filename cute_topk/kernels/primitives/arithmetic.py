@@ -145,6 +145,11 @@ def rcp_rn(value: Float32) -> Float32:
     return compute("rcp.rn.f32 $0, $1;", value, kind=Float32)
 
 
+def div_rn(a: Any, b: Any) -> Float32:
+    """The exactly rounded quotient, as PyTorch's is."""
+    return compute("div.rn.f32 $0, $1, $2;", a, b, kind=Float32)
+
+
 def mul_rn(a: Float32, b: Float32) -> Float32:
     """Rounded once, never fused into a neighbouring sum."""
     return compute("mul.rn.f32 $0, $1, $2;", a, b, kind=Float32)

@@ -8,7 +8,8 @@ from typing import Any
 
 from cutlass import Float32, Int32
 
-from .asm import as_float, compute, statement
+from .arithmetic import fabs, fmax, fmin, mul_rn, where
+from .asm import as_bits, as_float, compute, statement
 
 
 def prmt(low: Any, high: Any, order: int) -> Int32:
@@ -38,6 +39,31 @@ def widen_int8(word: Int32) -> list[Int32]:
     """Four int8 values as two f16 pairs, exactly: x + 128 is made the low mantissa byte of 1024, and 1152 is taken off."""
     biased = word ^ Int32(0x80808080 - (1 << 32))
     return [compute("sub.rn.f16x2 $0, $1, $2;", prmt(biased, 0x64, order), 0x64806480) for order in (0x4140, 0x4342)]
+
+
+WIDEN = {"e4m3": widen_e4m3, "int8": widen_int8}
+E2M1_AS_E4M3 = 2.0**-6
+
+
+def e2m1_to_e4m3(word: Int32) -> list[Int32]:
+    """Eight e2m1 values as two words of e4m3, the even ones and the odd ones. Each comes out times `E2M1_AS_E4M3`, exactly."""
+    signs, magnitudes = Int32(0x80808080 - (1 << 32)), 0x1C1C1C1C
+    return [word << 4 & signs | word << 2 & magnitudes, word & signs | word >> 2 & magnitudes]
+
+
+def _minifloat(value: Float32, largest: float, mantissa_bits: int, least_exponent: int) -> Int32:
+    """A magnitude's bits in a small floating-point type, rounded to nearest even and saturated. NaN counts as the largest."""
+    value = fmin(fabs(value), largest)
+    # Adding a number whose last place is the small type's rounds as that type does.
+    large = as_float((as_bits(fmax(value, 2.0**least_exponent)) & 0x7F800000) + (23 - mantissa_bits << 23))
+    rounded = compute("{ .reg .f32 sum; add.rn.f32 sum, $1, $2; sub.rn.f32 $0, sum, $2; }", value, large, kind=Float32)
+    return as_bits(mul_rn(rounded, Float32(2.0 ** (-126 - least_exponent)))) >> 23 - mantissa_bits
+
+
+def narrow_to_e2m1(values: Sequence[Float32]) -> Int32:
+    """Eight floats as one word, rounded to nearest even and saturated. NaN becomes 6."""
+    codes = [_minifloat(value, 6.0, 1, 0) | where(value == value, as_bits(value) >> 28 & 8, 0) for value in values]
+    return sum(code << 4 * number for number, code in enumerate(codes))
 
 
 def narrow_to_e4m3(values: Sequence[Float32]) -> Int32:

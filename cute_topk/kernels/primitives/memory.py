@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
-from ..contract import PerRow
+from ..contract import FLOAT_DTYPES, Floats, PerRow
 from .arithmetic import INT_MAX, INT_MIN, clamp, join_words, where
 from .asm import registers, statement
+from .convert import unpack
 
 
 def _space(address: Any) -> str:
@@ -59,6 +60,15 @@ def load_per_row_wide(column: PerRow, row: Any, otherwise: Any = 0, when: Any = 
     wide = (Int32(column.step) & 1) != 0
     low, high = load_if(present, address, otherwise), load_if(present & wide, address + 4, 0)
     return join_words(low, where(present & wide, high, low >> 31))
+
+
+def load_float(numbers: Floats, index: Int64, when: Any, otherwise: float) -> Float32:
+    """One of some numbers of any floating-point type. Touches no memory unless `when`."""
+    single = numbers.dtype == FLOAT_DTYPES.index("float32")
+    half = load_if(when & ~single, numbers.address + index * 2, 0, element="u16")
+    widened = where(numbers.dtype == FLOAT_DTYPES.index("bfloat16"), unpack("bf16", half)[0], unpack("f16", half)[0])
+    word = load_if(when & single, numbers.address + index * 4, otherwise, Float32)
+    return where(when & ~single, widened, word)
 
 
 def atomic_add(address: Int32, amount: Any, when: Any = None) -> Int32:

@@ -3,7 +3,7 @@
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
-from ..common.arguments import RowBounds
+from ..common.arguments import PageTable, RowBounds
 from ..contract import F32, I32, I64, Address, Matrix, PerRow
 
 
@@ -19,13 +19,9 @@ class Outputs(NamedTuple):
     indices: Matrix
     wide: I32  # 1 if they are int64
     fill: I64
-    offsets: PerRow
-    table: Matrix
-    table_rows: I32
-    table_width: I32
+    offsets: PerRow  # with a table, they are added first, and must keep the positions from 0 to 2^31 - 1
+    table: PageTable
     page_size: I32
-    rows_per_request: I32  # used without `requests`
-    requests: PerRow
     values: Matrix  # in the logits' dtype
     positions: Matrix
     wide_positions: I32
@@ -34,7 +30,8 @@ class Outputs(NamedTuple):
 class Problem(NamedTuple):
     """All that the caller decides."""
 
-    windows: RowBounds
+    logits: Matrix
+    bounds: RowBounds
     k: I32
     on_nan: I32
     outputs: Outputs

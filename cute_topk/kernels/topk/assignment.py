@@ -45,28 +45,28 @@ class Inquiry(NamedTuple):
 
 def inquire(config: TopKConfig, arguments: Arguments) -> Inquiry:
     """Every later load waits for this one, so it comes before all else."""
-    windows, may_deal, step = arguments.problem.windows, arguments.division.quota != 0, arguments.plain_lens_step
+    bounds, may_deal, step = arguments.problem.bounds, arguments.division.quota != 0, arguments.plain_lens_step
     row, part, parts = cute.arch.block_idx()[0], Int32(0), Int32(1)
     if config.teams:
         parts = cluster_size()
         row, part = where(parts > 1, cute.arch.block_idx()[1], row), where(parts > 1, row, 0)
-    first, count = where(may_deal, 0, row), where(may_deal, windows.rows, 1)
-    tokens = load_if((thread() < count) & (step != 0), windows.lens.address + to_u64(first + thread()) * to_u64(step), 0)
+    first, count = where(may_deal, 0, row), where(may_deal, bounds.rows, 1)
+    tokens = load_if((thread() < count) & (step != 0), bounds.lens.address + to_u64(first + thread()) * to_u64(step), 0)
     return Inquiry(row, part, parts, first, count, step != 0, tokens)
 
 
 @cute.jit
 def assign(block: Block, inquiry: Inquiry) -> Job:
-    windows, division = block.problem.windows, block.division
-    row, part, parts = inquiry.row, inquiry.part, where(inquiry.row < windows.rows, inquiry.parts, 0)
+    bounds, division = block.problem.bounds, block.division
+    row, part, parts = inquiry.row, inquiry.part, where(inquiry.row < bounds.rows, inquiry.parts, 0)
     if thread() == block.threads - 1:
         _prefetch_head(block, row, part)
     parts, logits, window = pin([parts, _row_address(block, row), _window_address(block, row - inquiry.first)])
 
     own_start, own_length = Int32(0), inquiry.tokens
     if ~inquiry.plain & (thread() < inquiry.count):
-        own_start, own_length = row_bounds(windows, inquiry.first + thread())
-    own_length = clamp(own_length, 0, windows.width)
+        own_start, own_length = row_bounds(bounds, inquiry.first + thread())
+    own_length = clamp(own_length, 0, bounds.width)
     store(block.at.windows + thread() * 8, own_start, own_length)
     dealt = Boolean(False)
     if any_in_block(own_length > division.deal_length):
@@ -82,7 +82,7 @@ def assign(block: Block, inquiry: Inquiry) -> Job:
 
 
 def _row_address(block: Block, row: Int32) -> Int64:
-    return block.problem.windows.logits.address + to_u64(row) * block.problem.windows.logits.pitch
+    return block.problem.logits.address + to_u64(row) * block.problem.logits.pitch
 
 
 def _window_address(block: Block, index: Int32) -> Int32:
@@ -101,16 +101,16 @@ def _measure(block: Block, own_length: Int32) -> tuple[Float32, Float32]:
 def _prefetch_head(block: Block, row: Int32, part: Int32) -> None:
     """Start on the row that the block will most likely get, while the lengths are on their way."""
     if block.config.modern:
-        windows, piece = block.problem.windows, block.division.prefetched_bytes
+        bounds, piece = block.problem.bounds, block.division.prefetched_bytes
         begin = _row_address(block, row)
-        source, end = ((begin + 15) & -16) + Int64(part * piece), (begin + Int64(windows.width) * block.config.score_bytes) & -16
+        source, end = ((begin + 15) & -16) + Int64(part * piece), (begin + Int64(bounds.width) * block.config.score_bytes) & -16
         size = Int32(clamp(end - source, Int64(0), Int64(piece)))
-        prefetch_bulk(source, size, when=(row < windows.rows) & (size > 0))
+        prefetch_bulk(source, size, when=(row < bounds.rows) & (size > 0))
 
 
 def _deal(block: Block, own_length: Int32, total: Float32) -> list[Int32]:
     """Give each row one block, and the spare ones by length. Thread r speaks for row r. Returns this block's row, part and parts."""
-    rows, blocks = block.problem.windows.rows, cute.arch.grid_dim()[0] * cute.arch.grid_dim()[1]
+    rows, blocks = block.problem.bounds.rows, cute.arch.grid_dim()[0] * cute.arch.grid_dim()[1]
     block.note(Event.DEALT)
     # The factor makes up for rounding when the shares come out even. It is too small to hand out a block that does not exist.
     rate = fmin(Float32(blocks - rows) * rcp(total) * 1.0001, block.division.deal_rate)

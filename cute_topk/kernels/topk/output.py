@@ -7,12 +7,13 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
+from ..common.paging import table_row
 from ..contract import Matrix
 from ..primitives.arithmetic import INT_MAX, INT_MIN, bfind, divide, in_range, minimum, to_u64, where
 from ..primitives.asm import Fixed
 from ..primitives.memory import load, load_if, load_per_row_wide, prefetch, store, store_narrow
 from ..primitives.threads import thread
-from .arguments import OutputForm, Outputs
+from .arguments import OutputForm
 from .assignment import Job
 from .block import Block
 from .placement import Share
@@ -23,19 +24,12 @@ _LINE_BYTES = 128
 _Mapping = Callable[[Int32, list[Int32]], list[Int32]]  # takes the number of a thread's first winner, and its winners' positions
 
 
-def _table_row(outputs: Outputs, row: Int32) -> tuple[Int64, Int32]:
-    """The address and the width of the row's page table. A request out of range has an empty one."""
-    request = load_per_row_wide(outputs.requests, row, otherwise=divide(row, outputs.rows_per_request))
-    known = (request >= 0) & (request < Int64(outputs.table_rows))
-    return outputs.table.address + request * outputs.table.pitch, where(known, outputs.table_width, 0)
-
-
 @cute.jit
 def with_table(block: Block, job: Job) -> Job:
     """Find the row's page table while its scores are on their way."""
     outputs = block.problem.outputs
     if outputs.table.address != 0:
-        table, width = _table_row(outputs, job.row)
+        table, width = table_row(outputs.table, job.row)
         job = job._replace(table=table, pages=minimum(width, divide(job.length - 1, outputs.page_size) + 1))
     return job
 
@@ -75,7 +69,7 @@ def write(block: Block, job: Job, share: Share, spoiled: Boolean, early: EarlyEn
     elif (block.output_form == OutputForm.PAGED.value) & ~spoiled & (job.pages > 0):
         _write_words(block, job, share, partial(_through_table, job, early, bfind(outputs.page_size)))
     else:
-        table, width = _table_row(outputs, job.row)
+        table, width = table_row(outputs.table, job.row)
         offset = load_per_row_wide(outputs.offsets, job.row)
         for i in cutlass.range(thread(), share.count, _GROUP * block.threads, unroll=1):
             _write_group(block, job, share, i, spoiled, table, width, offset)
@@ -124,7 +118,7 @@ def _write_group(block: Block, job: Job, share: Share, first: Int32, spoiled: Bo
     fetched = []
     for i in (first + j * block.threads for j in range(_GROUP)):
         position = load_if((i < share.count) & ~spoiled, block.winners + i * 4, where(i < share.count, 0, -1))
-        page = divide(position, outputs.page_size)
+        page = divide(position + Int32(offset), outputs.page_size)
         entry = load_if(paged & (position >= 0) & in_range(page, width), table + Int64(page) * 4, -1)
         source = job.scores + Int64(position) * config.score_bytes
         fetched.append(
@@ -133,8 +127,8 @@ def _write_group(block: Block, job: Job, share: Share, first: Int32, spoiled: Bo
 
     for i, position, page, entry, score in fetched:
         slot, present = share.first + i, i < share.count
-        index = where(paged, Int64(entry - page) * Int64(outputs.page_size), offset) + Int64(position)
-        fits = where(outputs.wide != 0, Int32(index >= offset), Int32((index >= offset) & (index >= INT_MIN) & (index <= INT_MAX))) != 0
+        index = where(paged, Int64(entry - page) * Int64(outputs.page_size), 0) + offset + Int64(position)
+        fits = (paged | (index >= offset)) & ((outputs.wide != 0) | ((index >= INT_MIN) & (index <= INT_MAX)))
         index = where((position >= 0) & (~paged | (entry >= 0)) & fits, index, outputs.fill)
         _write_integer(outputs.indices, outputs.wide, job.row, slot, index, present)
         unmapped = where(position >= 0, Int64(position), outputs.fill)

@@ -9,8 +9,8 @@ from ...contract import Device, Limits
 from ...formats import KINDS
 from ..arguments import Shape
 from ..plans import Plan, Work
-from .formats import FORMATS
 from .layout import TILE, DecodeConfig
+from .row import supports
 from .tuning import GENERATIONS, Generation
 
 DIMS, VALUE_DIMS = (64, 128, 192, 256, 512, 576), (64, 128, 256, 512)  # eight warps share the values evenly, 16 channels at a time
@@ -28,7 +28,7 @@ def _applies(shape: Shape) -> bool:
     if shape.dim not in DIMS or shape.value_dim not in VALUE_DIMS or any(source != storage for source in shape.sources):
         return False
     # The query takes in the keys' channel scales, so it can meet only one cache that has them.
-    return len(shape.sources) == 1 or not FORMATS[storage.format](storage, shape.dim, shape.value_dim).has_channel_scales
+    return supports(storage) and (len(shape.sources) == 1 or not storage.has_channel_scales)
 
 
 @lru_cache(maxsize=256)

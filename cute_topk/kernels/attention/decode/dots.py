@@ -14,14 +14,14 @@ from cutlass import Float32, Int32
 
 from ...primitives.arithmetic import fmax, rcp, where
 from ...primitives.asm import as_bits, as_float
-from ...primitives.convert import mul_pairs, pack
+from ...primitives.convert import WIDEN, mul_pairs, pack
 from ...primitives.memory import load_words
 from ...primitives.mma import ldmatrix, scale_rows
 from ...primitives.threads import lane
 from .block import Turn, row_at, warp_in_group
-from .formats.row import Span
 from .layout import DecodeConfig
-from .products import WIDEN, Fragments, Operand, Step, Term, multiply_by_group, multiply_by_warp
+from .products import Fragments, Operand, Step, Term, multiply_by_group, multiply_by_warp
+from .row import Span
 
 EXPONENT, MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 LEAST_POWER = 2.0**-60  # for a row whose scales are all zero

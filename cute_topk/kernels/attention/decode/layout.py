@@ -8,8 +8,7 @@ from typing import ClassVar, NamedTuple
 from ...formats import Storage
 from ..arguments import Shape
 from ..plans import AttentionConfig
-from .formats import FORMATS
-from .formats.row import Row, Span
+from .row import Row, Span, describe_row
 from .tuning import Schedule
 
 TILE = 64  # rows: the M of one wgmma, or of one mma.sync in each of four warps
@@ -88,7 +87,7 @@ class DecodeConfig(AttentionConfig):
 
     @cached_property
     def row(self) -> Row:
-        return FORMATS[self.storage.format](self.storage, self.dim, self.value_dim)
+        return describe_row(self.storage, self.dim, self.value_dim)
 
     @property
     def octets(self) -> int:

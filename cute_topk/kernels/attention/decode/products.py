@@ -12,11 +12,8 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int32
 
 from ...primitives.asm import pin
-from ...primitives.convert import widen_e4m3, widen_int8
 from ...primitives.mma import ldmatrix, mma_sync, scale_rows, smem_descriptor, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
 from ...primitives.threads import lane
-
-WIDEN = {"e4m3": widen_e4m3, "int8": widen_int8}
 
 Sums = dict[int, list[Float32]]
 """Accumulators by number. One that is missing starts from zero."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32
 
+from ...common.lse import LOWEST, load_sink
 from ...contract import Scales
 from ...primitives.arithmetic import LOG2_E, fmax, maximum, minimum, rcp, to_u64
 from ...primitives.asm import as_bits, as_float
@@ -27,10 +28,9 @@ from ...primitives.threads import (
     thread,
 )
 from ..arguments import Arguments
-from ..softmax import LOWEST
 from .block import BARRIERS_READY, QUERY_READY, STAGERS, Task, own_head_address, shared
-from .formats.row import Span
 from .layout import WARPGROUP, DecodeConfig
+from .row import Span
 
 MAGNITUDE = 0x7FFFFFFF
 LEAST_EXPONENT = 32  # biased; keeps the factor and its inverse normal numbers when a head is all zeros
@@ -49,7 +49,7 @@ def stage_query(config: DecodeConfig, arguments: Arguments, task: Task) -> None:
     """Each of the eight warps takes an eighth of the heads, with at least eight lanes to a head so that no banks conflict."""
     offsets, lanes, own = config.offsets, max(8, 32 // config.octets), thread() & 2 * WARPGROUP - 1
     _fetch_query(config, arguments, task)
-    sink = load_if((arguments.sink != 0) & (own < task.heads), arguments.sink + to_u64(task.first_head + own) * 4, float("-inf"), Float32)
+    sink = load_sink(arguments.sink, task.first_head + own, own < task.heads)
     scale = arguments.scale * LOG2_E
     if config.row.has_channel_scales:
         scale *= _stage_key_scales(config, arguments.first.key_scale, task.kv_head)

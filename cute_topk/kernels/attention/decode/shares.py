@@ -1,12 +1,12 @@
 """The scorers' part in the merge: from every block's top and total to its share of each head's result, and the log of the whole."""
 
-import math
 from functools import reduce
 from operator import add, mul
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from ...primitives.arithmetic import divide, exp2, fmax, log2, minimum, rcp, where
+from ...common.lse import LOWEST, natural_lse, normaliser
+from ...primitives.arithmetic import divide, exp2, fmax, minimum, where
 from ...primitives.cluster import (
     cluster_rank,
     cluster_wait,
@@ -20,7 +20,6 @@ from ...primitives.cluster import (
 from ...primitives.memory import load, load_words, store
 from ...primitives.threads import bar_arrive, bar_sync, lane, reduce_lanes, thread
 from ..arguments import Arguments
-from ..softmax import LOWEST
 from .block import SCORERS, SHARES_READY, blocks_in_cluster, find_task, find_token, own_head_address, shared
 from .layout import WARPGROUP, DecodeConfig
 
@@ -100,7 +99,7 @@ def _write_shares(config: DecodeConfig) -> tuple[Int32, Boolean, Float32]:
     highest = reduce_lanes(reduce(fmax, tops), fmax, lanes)
     decays = [exp2(top - highest) for top in tops]
     mass = reduce_lanes(reduce(add, map(mul, totals, decays)), add, lanes)
-    inverse = where(mass == 0.0, 0.0, rcp(mass + exp2(sink - highest)))
+    inverse = normaliser(mass, sink - highest)
     for peer, total, decay in zip(peers, totals, decays, strict=True):
         store(share_at(config, peer, head), where(merges_means(config), total, 1.0) * decay * inverse, when=number == head)
-    return head, (number == head) & (first == 0), (highest + log2(mass)) * math.log(2)
+    return head, (number == head) & (first == 0), natural_lse(highest, mass)

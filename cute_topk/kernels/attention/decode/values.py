@@ -11,7 +11,7 @@ from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from ...primitives.arithmetic import divide, where
 from ...primitives.cluster import mbarrier_arrive, mbarrier_wait
-from ...primitives.convert import mul_pairs, prmt
+from ...primitives.convert import WIDEN, mul_pairs, prmt
 from ...primitives.memory import load, load_words
 from ...primitives.mma import ldmatrix, scale_rows
 from ...primitives.threads import lane, shfl_xor, sync_warp, thread
@@ -31,11 +31,11 @@ from .block import (
     stage_of,
     weights_at,
 )
-from .formats.row import Span
 from .layout import TILE, VALUE_WARPS, DecodeConfig
 from .merge import Column, deal_parcels, merge, plan_route
-from .products import WIDEN, Operand, Step, Term, load_fragments, multiply_by_group, multiply_by_warp
+from .products import Operand, Step, Term, load_fragments, multiply_by_group, multiply_by_warp
 from .query import load_channel_scale
+from .row import Span
 from .shares import await_inboxes, await_peers, merges_means
 
 EARLY_LOADS = 8  # of four registers each, that mma.sync leaves room for while the weights are being worked out

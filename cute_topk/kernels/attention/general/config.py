@@ -71,6 +71,12 @@ class GeneralConfig(AttentionConfig):
         return tokens * math.ceil(shape.heads // groups / HEADS) * cluster, groups
 
 
+def supports(storage: Storage) -> bool:
+    """Whether it can read a cache. A float32 or e8m0 scale must serve a whole step, and e4m3 scales are for e2m1."""
+    scaled = [segment for segment in storage.packed.segments if segment.scales] if storage.packed else []
+    return all(segment.group % STEP == 0 or segment.data.dtype == "e2m1" for segment in scaled)
+
+
 def variants(shape: Shape, limits: Limits) -> tuple[GeneralConfig]:
     """The smallest teams that can hold a row, since a team's warps must add up their scores."""
     key_steps, value_steps = math.ceil(shape.dim / STEP), math.ceil(shape.value_dim / STEP)

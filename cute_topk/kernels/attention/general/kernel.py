@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, const_expr, cute
 
+from ...common.lse import LOWEST
 from ...common.paging import Place, head_address
 from ...contract import PagedTensor
+from ...formats import Storage
 from ...primitives.arithmetic import exp2, fmax, mul_rn, rcp, to_u64, where
 from ...primitives.convert import pack, unpack
 from ...primitives.memory import load_words, load_words_if, store
@@ -22,10 +24,9 @@ from ...primitives.mma import mma_sync, movmatrix
 from ...primitives.threads import ballot, bar_sync, lane, pdl_trigger, pdl_wait, shfl
 from ..arguments import Arguments, Source
 from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place
-from ..softmax import LOWEST, Logits, cap, describe_logits, reduce_quad
+from ..softmax import Logits, cap, describe_logits, reduce_quad
 from .config import SCORE_BYTES, TILE, GeneralConfig
-from .formats import FORMATS
-from .formats.pieces import Format, Piece, Row
+from .load import Piece, Row, decode, fetch
 from .results import Running, deposit, merge_teams
 from .seat import Seat, channel_scales, channels_of, find_seat
 
@@ -38,7 +39,7 @@ class Reader(NamedTuple):
     config: GeneralConfig
     arguments: Arguments
     seat: Seat
-    format: Format
+    storage: Storage
     source: Source
     entries: Entries
     kv_head: Int32
@@ -68,11 +69,10 @@ def attend_general(config: GeneralConfig, arguments: Arguments) -> None:
         pdl_trigger()
     tops, totals = [Float32(LOWEST)] * 2, [Float32(0)] * 2
     for number, (storage, source) in enumerate(zip(config.sources, (arguments.first, arguments.second), strict=False)):
-        format = FORMATS[storage.format](storage, seat.kind)
         kv_head = seat.first_head // (arguments.heads // source.kv_heads)
-        reader = Reader(config, arguments, seat, format, source, find_entries(source, seat.token), kv_head)
+        reader = Reader(config, arguments, seat, storage, source, find_entries(source, seat.token), kv_head)
         running = attend_source(reader, Running(tops, totals, [[Float32(0)] * 4 for _ in range(4 * config.value_steps)]))
-        scales = source.value_scale if format.has_channel_scales else None
+        scales = source.value_scale if storage.has_channel_scales else None
         deposit(config, arguments, seat, running, scales, kv_head, earlier_tops=tops if number else None)
         tops, totals = running.tops, running.totals
     merge_teams(config, arguments, seat, tops, totals)
@@ -97,7 +97,7 @@ def attend_tile(
     reader: Reader, query: Query, logits: Logits, running: Running, ahead: Lookahead, tile: Int32, side: Int32
 ) -> tuple[Running, Lookahead]:
     """Registers are refilled with the team's next tile as soon as they have been used."""
-    teams, separate = count_teams(reader), reader.format.storage.separate_values
+    teams, separate = count_teams(reader), reader.storage.separate_values
     keys = decode_tile(reader, ahead.keys)
     dots = score(reader, query, keys)
     next_keys, next_present = fetch_keys(reader, ahead.next_place), ballot(is_present(reader.entries, ahead.next_place))
@@ -135,7 +135,7 @@ def load_query(reader: Reader) -> Query:
     steps = [channels_of(config, seat, step).first for step in range(config.key_steps)]
     heads = [(head_address(arguments.query, seat.token, seat.heads[half]), seat.live[half]) for half in (0, 1)]
     pairs = [[load_words_if(live & (first < arguments.dim), head + to_u64(first * 2), 4) for head, live in heads] for first in steps]
-    if not reader.format.has_channel_scales:
+    if not reader.storage.has_channel_scales:
         return Query([pairs], None)
     scales = [channel_scales(reader.source.key_scale, reader.kv_head, first, arguments.dim) for first in steps]
     largest = reduce_quad(functools.reduce(fmax, [fmax(x, -x) for step in scales for x in step], Float32(1e-30)), fmax)
@@ -156,7 +156,7 @@ def fetch_keys(reader: Reader, place: Place) -> Words:
 
 
 def fetch_values(reader: Reader, place: Place) -> Words:
-    if not reader.format.storage.separate_values:
+    if not reader.storage.separate_values:
         return []
     return fetch_tile(reader, place, reader.source.values, reader.config.value_steps, reader.arguments.value_dim)
 
@@ -165,17 +165,20 @@ def fetch_tile(reader: Reader, place: Place, tensor: PagedTensor, steps: int, wi
     """Lane l loads from the rows l / 4 and l / 4 + 8."""
     places = [Place(*(shfl(part, (lane() >> 2) + 8 * half) for part in place)) for half in (0, 1)]
 
-    def fetch(place: Place, step: int) -> list[Int32]:
+    def of_row(place: Place, step: int) -> list[Int32]:
         channels = channels_of(reader.config, reader.seat, step)
         present = is_present(reader.entries, place) & (channels.first < width)
-        return reader.format.fetch(Row(tensor, reader.source.page_size, reader.kv_head, place, present), channels)
+        return fetch(reader.storage, Row(tensor, reader.source.page_size, reader.kv_head, place, present), channels)
 
-    return [[fetch(place, step) for place in places] for step in range(steps)]
+    return [[of_row(place, step) for place in places] for step in range(steps)]
 
 
 def decode_tile(reader: Reader, tile: Words) -> list[list[Piece]]:
     steps = [channels_of(reader.config, reader.seat, step) for step in range(len(tile))]
-    return [[reader.format.decode(words, channels) for words in halves] for halves, channels in zip(tile, steps, strict=True)]
+    return [
+        [decode(reader.storage, reader.seat.kind, words, channels) for words in halves]
+        for halves, channels in zip(tile, steps, strict=True)
+    ]
 
 
 # Scores. A lane's value 4 h + 2 m + i belongs to the head l / 4 + 8 m and the row 8 h + 2 (l % 4) + i.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32, const_expr, cute, range_constexpr
 
+from ...common.lse import LOWEST, load_sink
 from ...common.paging import head_address
 from ...contract import Scales
 from ...primitives.arithmetic import exp2, fmax, to_u64, where
@@ -15,7 +16,7 @@ from ...primitives.convert import pack
 from ...primitives.memory import load_words, store
 from ...primitives.threads import lane, sync_block
 from ..arguments import Arguments
-from ..softmax import LOWEST, load_sink, normaliser, reduce_quad, store_lse
+from ..softmax import head_normaliser, reduce_quad, store_lse
 from .config import HEADS, STEP, STEP_BYTES, GeneralConfig
 from .seat import Seat, channel_scales, channels_of
 
@@ -120,6 +121,6 @@ def _write(config: GeneralConfig, arguments: Arguments, seat: Seat, merged: Merg
     head, live = seat.heads[0] + 8 * half, where(half == 0, *seat.live)
     channel = channels_of(config, seat, 0).first + step * (config.team_warps * STEP)
     store_lse(arguments, seat.token, head, merged.top, merged.total, live & (channel == 0))
-    factor = normaliser(merged.top, merged.total, load_sink(arguments, head, live))
+    factor = head_normaliser(merged.top, merged.total, load_sink(arguments.sink, head, live))
     pairs = [pack(seat.kind, merged.sums[i] * factor, merged.sums[i + 1] * factor) for i in range(0, 8, 2)]
     store(head_address(arguments.out, seat.token, head) + to_u64(channel * 2), *pairs, when=live & (channel < arguments.value_dim))

@@ -12,7 +12,7 @@ from ...primitives.memory import load_if, smem_base
 from ...primitives.threads import lane, shfl, warp
 from ..arguments import Arguments
 from .config import HEADS, STEP, GeneralConfig
-from .formats.pieces import Channels
+from .load import Channels
 
 
 class Seat(NamedTuple):

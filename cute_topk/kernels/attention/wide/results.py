@@ -6,6 +6,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
+from ...common.lse import LOWEST, load_sink
 from ...common.paging import head_address
 from ...formats import KINDS
 from ...primitives.arithmetic import exp2, fmax, minimum, rcp, to_u64, where
@@ -15,7 +16,7 @@ from ...primitives.memory import load_words, store
 from ...primitives.mma import stmatrix
 from ...primitives.threads import lane, shfl, sync_warp
 from ..arguments import Arguments
-from ..softmax import LOWEST, load_sink, normaliser, store_lse
+from ..softmax import head_normaliser, store_lse
 from .config import MOST_PARTS, VALUE_DIM, WideConfig
 from .ring import FACTORS, Item, Slot, advance, note_of, opening_at, share_of_tiles
 
@@ -50,7 +51,7 @@ def merge_parts(config: WideConfig, arguments: Arguments, item: Item, staged: In
     """The blocks of the cluster take the warp's heads in turn, and read each other's parts of them."""
     parts, part = share_of_tiles(config)
     head = item.first_head + 16 * warp + (lane() & 15)
-    sink = load_sink(arguments, head, head < arguments.heads)
+    sink = load_sink(arguments.sink, head, head < arguments.heads)
     cluster_arrive("release")
     cluster_wait()
     weights = _weigh_parts(config, arguments, item, opening, head, sink, warp, half)
@@ -75,7 +76,7 @@ def _weigh_parts(
     weights = [where(inverse == 0.0, 0.0, exp2(own - top) * rcp(inverse)) for inverse, own in zip(inverses, tops, strict=True)]
     total = functools.reduce(operator.add, weights)
     store_lse(arguments, item.token, head, top, total, (head < arguments.heads) & (part == 0) & (half == 0) & (lane() < 16))
-    return [weight * normaliser(top, total, sink) for weight in weights]
+    return [weight * head_normaliser(top, total, sink) for weight in weights]
 
 
 def _merge_heads(

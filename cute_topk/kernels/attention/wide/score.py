@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, cute
 
+from ...common.lse import LOWEST, load_sink
 from ...formats import KINDS
 from ...primitives.arithmetic import exp2, fabs, fma, fmax, mul_rn, where
 from ...primitives.asm import pin
@@ -19,7 +20,7 @@ from ...primitives.memory import load, store
 from ...primitives.mma import fence_proxy_async, ldmatrix, smem_descriptor, stmatrix, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
 from ...primitives.threads import bar_sync, lane, shfl, vote_any
 from ..arguments import Arguments
-from ..softmax import LARGE_LOGIT, LOWEST, Logits, cap, describe_logits, load_sink, normaliser, reduce_quad, store_lse
+from ..softmax import LARGE_LOGIT, Logits, cap, describe_logits, head_normaliser, reduce_quad, store_lse
 from .config import CHUNK, CHUNK_BYTES, QUERY_STEP_BYTES, STEP, TILE, WideConfig
 from .ring import (
     FILLED,
@@ -170,7 +171,7 @@ def close_item(config: WideConfig, arguments: Arguments, turn: Int32, softmax: S
         sinks = [Float32(-math.inf)] * 2
         store(factors_of(config, advance(opening), warp), *tops)
     else:
-        sinks = [load_sink(arguments, head, head < arguments.heads) for head in heads]
+        sinks = [load_sink(arguments.sink, head, head < arguments.heads) for head in heads]
         for half, head in enumerate(heads):
             store_lse(arguments, item.token, head, tops[half], totals[half], (head < arguments.heads) & (lane() & 3 == 0))
-    store(factors_of(config, opening, warp), *(normaliser(tops[half], totals[half], sinks[half]) for half in (0, 1)))
+    store(factors_of(config, opening, warp), *(head_normaliser(tops[half], totals[half], sinks[half]) for half in (0, 1)))
