@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -49,4 +48,4 @@ def call_with(inputs: TopkProblem, choice: config.Choice) -> Callable[[], torch.
     problem = Problem(records.matrix(logits), records.checked_logits(logits, lens, 1, 1, None, None), k, OnNan.LARGEST.value, outputs)
     device = described(logits.device)
     call = topk.topk_call(topk.TopK(dtype=logits.dtype, k=k), device, problem, choice)._replace(signature=_Kernels((choice.config,)))
-    return partial(plans.runner(plans.Work(out, [call]), device, (logits, lens, out), written=()), (logits, lens, out))
+    return lambda: plans.runner(plans.Work(out, [call]), device, (logits, lens, out), written=())(logits, lens, out)  # on any stream

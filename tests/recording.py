@@ -21,21 +21,22 @@ CODES = {"Int32": "i", "Int64": "q", "Float32": "f", "TensorMap": "128s"}
 
 
 class Recorder:
-    """`launches` has each one's `config`, `grid`, `cluster` and `arguments`, the last by paths such as "problem.logits.address"."""
+    """`launches` has each one's `config`, `grid`, `cluster`, `stream` and `arguments`, the last by paths such as "out.address"."""
 
     def __init__(self, patch):
-        self.launches, self.plans_made, self.green_context = [], 0, None
+        self.launches, self.plans_made, self.green_context, self.stream = [], 0, None, 0
         patch.setattr(devices, "_real", {0: H100})
         patch.setattr(devices, "_described", {})
-        patch.setattr(jit, "device_of", lambda tensor: jit.device_at(0) if tensor.is_cpu else None)
+        patch.setattr(jit, "device_of", lambda tensor: devices.device_at(0) if tensor.is_cpu else None)
         patch.setattr(jit, "kernels", self._kernels)
         patch.setattr(driver, "green_context", lambda *_: self.green_context)
         patch.setattr(driver, "load_kernel", self._load)
         patch.setattr(driver, "encode_tensor_map", lambda _, tensor: struct.pack("q120x", tensor.address))
         patch.setattr(cuda, "cuLaunchKernelEx", self._launch)
+        patch.setattr(cuda, "cuCtxGetCurrent", lambda: (0, self.green_context.id if self.green_context else 1))
         patch.setattr(workspace, "acquire", lambda *_: workspace.Workspace(8, 16, ()))
-        for name in ("_cuda_getCurrentRawStream", "_cuda_getDevice"):
-            patch.setattr(torch._C, name, lambda *_: 0, raising=False)
+        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: self.stream, raising=False)
+        patch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
         plans.cache.clear()
 
     def _kernels(self, signature, device):
@@ -56,11 +57,9 @@ class Recorder:
         kinds = zip(parameters(config.arguments).items(), placed, strict=True)
         arguments = {path: struct.unpack(CODES[kind], ctypes.string_at(buffer + at, size))[0] for (path, kind), (at, size) in kinds}
         cluster = shape.attrs[0].value.clusterDim.x if config.clustered else 1
-        self.record(SimpleNamespace(config=config, grid=(shape.gridDimX, shape.gridDimY), cluster=cluster, arguments=arguments))
+        grid, stream = (shape.gridDimX, shape.gridDimY), int(shape.hStream)
+        self.launches.append(SimpleNamespace(config=config, grid=grid, cluster=cluster, stream=stream, arguments=arguments))
         return (cuda.CUresult.CUDA_SUCCESS,)
-
-    def record(self, launch):
-        self.launches.append(launch)
 
     def addresses(self):
         """Those of the latest launch that are not absent."""

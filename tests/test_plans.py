@@ -100,6 +100,13 @@ def test_each_thread_has_its_own_plan(recorder):
     assert recorder.plans_made == 2
 
 
+def test_each_call_takes_the_current_stream(recorder):
+    call = calls("cpu")["indexer_topk"]
+    for recorder.stream in (0, 64, 0, 64):
+        call()
+    assert [launch.stream for launch in recorder.launches] == [0, 64, 0, 64]
+
+
 def test_only_so_many_plans_are_kept(recorder, monkeypatch):
     monkeypatch.setattr(plans, "PLANS_KEPT", 4)
     for width in range(20, 30):

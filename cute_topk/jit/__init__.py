@@ -5,7 +5,7 @@
 `installation` notices an upgrade under a running process, `forks` keeps a forked child sound, and `progress` draws the bar.
 """
 
-from .devices import allocate_zeroed, current_stream, device_at, device_of, is_capturing, pretend
+from .devices import allocate_zeroed, current_stream, device_of, is_capturing, launch_site, pretend, site_test
 from .launching import Kernel, Launch
 from .library import Signature, kernels
 
@@ -15,9 +15,10 @@ __all__ = [
     "Signature",
     "allocate_zeroed",
     "current_stream",
-    "device_at",
     "device_of",
     "is_capturing",
     "kernels",
+    "launch_site",
     "pretend",
+    "site_test",
 ]

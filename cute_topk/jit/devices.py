@@ -4,10 +4,11 @@ import dataclasses
 import importlib.util
 import os
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 import torch
+from cuda.bindings import driver as cuda
 
 from ..kernels.contract import Device
 from . import driver
@@ -135,6 +136,20 @@ def pretend(*, family: str | None = None, sm_count: int | None = None, largest_c
 def current_stream(device: Device) -> int:
     """The handle of PyTorch's current stream on this GPU."""
     return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def launch_site(device: Device) -> tuple[int, int]:
+    """The current stream and the thread's context, which decide where a launch goes."""
+    return current_stream(device), int(cuda.cuCtxGetCurrent()[1])
+
+
+def site_test(device: Device) -> Callable[[], bool]:
+    """A function that tells whether the `launch_site` and its `Device` are still the present ones. Every call runs it."""
+    index, site = device.index, launch_site(device)
+    if device.context:  # the handles of a green context and of its streams can pass to another
+        return lambda: launch_site(device) == site and device_at(index) is device
+    (stream, context), stream_of, thread_context = site, torch._C._cuda_getCurrentRawStream, cuda.cuCtxGetCurrent
+    return lambda: stream_of(index) == stream and int(thread_context()[1]) == context and _described.get(index) is device
 
 
 def is_capturing(device: Device) -> bool:

@@ -159,7 +159,7 @@ class GreenContext(NamedTuple):
 
 
 def green_context(index: int, stream: int) -> GreenContext | None:
-    """The green context of one of this GPU's streams, if it has one. Every call asks, so the usual answer comes first."""
+    """The green context of one of this GPU's streams, if it has one."""
     status, context = driver.cuStreamGetCtx(stream)
     if not status and int(context) == _primary_context(index):
         return None

@@ -24,7 +24,7 @@ class Launch(NamedTuple):
     """A kernel with its grid and its parameters. One thread at a time may change the `words` and `start` it."""
 
     words: memoryview  # the parameters, as 64-bit integers
-    start: Callable[[], None]  # on the device's current stream
+    start: Callable[[], None]  # on the stream that was current when it was planned
 
 
 def check_parameters(config: KernelConfig, found: Sequence[tuple[int, int]]) -> None:
@@ -56,6 +56,7 @@ class Kernel:
         self.word_of |= {path: word for word, path in enumerate(maps, self._words - len(maps))}
 
     def plan(self, grid: tuple[int, int], cluster: int, scalars: Sequence[Any]) -> Launch:
+        """A launch for the thread's present `launch_site`."""
         config, index, handle = self._config, self._index, self._handle
         shape = driver.launch_shape(grid, config.threads, config.smem_bytes, cluster * config.clustered, config.use_pdl)
         buffer, size = ctypes.create_string_buffer(self._words * _WORD_BYTES), ctypes.c_size_t(self._size)
@@ -64,14 +65,11 @@ class Kernel:
             *(cuda.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, ctypes.addressof(size)),
             cuda.CU_LAUNCH_PARAM_END_AS_INT,
         )
-        current_stream, current_device, launch_kernel = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice, cuda.cuLaunchKernelEx
-        extra, last_stream = ctypes.addressof(options), 0
+        shape.hStream = torch._C._cuda_getCurrentRawStream(index)
+        extra, launch_kernel, on_its_gpu = ctypes.addressof(options), cuda.cuLaunchKernelEx, torch._C._cuda_getDevice() == index
 
         def start() -> None:
-            nonlocal last_stream
-            if (stream := current_stream(index)) != last_stream:
-                shape.hStream = last_stream = stream
-            if current_device() == index:
+            if on_its_gpu:
                 if not (status := launch_kernel(shape, handle, 0, extra)[0]):
                     return
                 if status not in _IN_OTHER_CONTEXT:

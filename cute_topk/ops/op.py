@@ -6,10 +6,10 @@ From that function's signature come the key of the plan cache, the writing of ad
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from threading import get_ident
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import jit
+from ..kernels.contract import Device
 from ..sources import Record
 from . import plans, tracing
 from .plans import Plan, Work
@@ -25,22 +26,16 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
 Arguments = dict[str, Any]  # a call's, by name, defaults included
 
-_NESTED = (Record, tuple, list)
+LATEST_PLANS = 4  # a model has a few kinds of layer; each plan that is tried in vain costs up to 0.5 µs
+_SEQUENCES = (tuple, list)
+_NOT_OPTIONS = (Tensor, Record, *_SEQUENCES)
 
 
 class Operation(Protocol[Parameters, Result]):
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result: ...
 
     def prepare(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Callable[[], Result]:
-        """Check a call and compile its kernels. Nothing is written until the same thread calls the result. It is never traced."""
-
-
-class _Form(NamedTuple):
-    """Which of a call's values are tensors and which are options. It depends only on the keywords and on the values' types."""
-
-    tensors: Callable[[Sequence[Any]], Sequence[Tensor]]
-    options: Callable[[Sequence[Any]], Sequence[Any]]
-    number: object  # stands for the form in a key, and is quicker to hash
+        """Check a call and compile its kernels. Nothing is written until the result is called, by the same thread on the same stream."""
 
 
 def op(
@@ -63,9 +58,8 @@ def op(
 
     def decorate(body: Callable[..., Work[Any]]) -> Any:
         signature, planner = inspect.signature(body), _Planner(body, writes, reference, reads_alignment)
-        bind, nested = tracing.binder(signature), any(map(tracing.is_nested, signature.parameters.values()))
         record = operator or tracing.derive_operator(body.__name__, signature, writes, lambda **given: planner.prepare((), given)())
-        cache, device_at, dispatch_modes = plans.cache, jit.device_at, torch._C._len_torch_dispatch_stack
+        bind, cache, dispatch_modes = planner.bind, plans.cache, torch._C._len_torch_dispatch_stack
 
         def trace(args: tuple[Any, ...], kwargs: Arguments) -> Any:
             arguments = bind(args, kwargs)
@@ -77,18 +71,12 @@ def op(
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return trace(args, kwargs)
-            # Layer after layer makes the same call, and a kernel can take less time than its launch. So the plan that these options
-            # last had is tried first, with as little Python as possible. A tracer either has a dispatch mode, or makes `fits` false.
-            values = _leaves(args, kwargs) if nested else (*args, *kwargs.values())
-            try:
-                pick_tensors, pick_options, number = cache[(planner, *kwargs, *map(type, values))]
-                device, fits, run = cache[number, get_ident(), pick_options(values)]
-                tensors = pick_tensors(values)
-                known = not dispatch_modes() and fits(*tensors) and device is device_at(device.index)
-            except (KeyError, TypeError):
-                known = False
-            if known:
-                return run(tensors)
+            # Layer after layer makes the same few calls, so the thread's latest plans are tried first. A tracer either has a
+            # dispatch mode, or makes every match fail.
+            if not dispatch_modes():
+                for match, run in cache.get((planner, get_ident()), ()):
+                    if tensors := match(args, kwargs):
+                        return run(*tensors)
             return trace(args, kwargs) if tracing.is_tracing() else planner.prepare(args, kwargs, make_latest=True)()
 
         call.__code__ = call.__code__.replace(co_name=body.__name__)  # torch.compile limits the recompiles of each code object
@@ -102,15 +90,6 @@ def op(
     return cast(Any, decorate)
 
 
-def _leaves(args: Sequence[Any], kwargs: Arguments) -> tuple[Any, ...]:
-    """A call's values, followed by the fields of the records and the entries of the pairs among them."""
-    values = [*args, *kwargs.values()]
-    for value in values:  # the list grows on the way
-        if isinstance(value, _NESTED):
-            values += vars(value).values() if isinstance(value, Record) else (len(value), *value)
-    return tuple(values)
-
-
 class _Planner:
     """Finds or makes the plan for a call of one operation."""
 
@@ -119,60 +98,92 @@ class _Planner:
         self.bind = tracing.binder(inspect.signature(body))
 
     def prepare(self, args: tuple[Any, ...], kwargs: Arguments, make_latest: bool = False) -> Callable[[], Any]:
-        values = _leaves(args, kwargs)
-        form = self._form(values, kwargs)
-        tensors, latest = form.tensors(values), (form.number, get_ident(), form.options(values))
-        device, key = jit.device_of(tensors[0]) if tensors else None, None
-        if device is not None:
-            key = self._key(latest, device, tensors)
+        values = _values(args, kwargs)
+        tensors = _tensors(values)
+        device = jit.device_of(tensors[0]) if tensors else None
+        key = None if device is None else self._key(values, tensors, device)
         if (plan := plans.cache.get(key)) is None:
-            self._check_memory(args, kwargs, tensors, device)
+            self._check_memory(args, kwargs, tensors, on_gpu=device is not None)
             work = self.body(*args, **kwargs)
             if work.calls is None:
                 return partial(self.reference, *args, **kwargs)
             if device is None or not work.calls:
                 return lambda: work.result
             if len(set(map(id, tensors))) < len(tensors):  # a plan tells tensors apart by identity, and the next call may pass two
-                args, kwargs = _distinct(args), dict(zip(kwargs, _distinct(tuple(kwargs.values())), strict=True))
+                args, kwargs = _distinct(args), _distinct(kwargs)
                 work = self.body(*args, **kwargs)
-            plan = self._plan(work, device, args, kwargs, form.tensors(_leaves(args, kwargs)))
+            plan = self._plan(work, device, args, kwargs)
             if key is not None:
                 plans.remember(key, plan)
         if make_latest and key is not None:
-            plans.remember(latest, plan)
-        return partial(plan.run, tensors)
+            others = [other for other in plans.cache.get((self, get_ident()), ()) if other is not plan]
+            plans.remember((self, get_ident()), [plan, *others[: LATEST_PLANS - 1]])
+        return partial(plan.run, *tensors)
 
-    def _form(self, values: Sequence[Any], kwargs: Arguments) -> _Form:
-        """The types tell a tensor from its subclasses, and 1 from 1.0 and True."""
-        key = (self, *kwargs, *map(type, values))
-        if (form := plans.cache.get(key)) is None:
-            tensors = [place for place, value in enumerate(values) if isinstance(value, Tensor)]
-            options = [place for place, value in enumerate(values) if not (value is None or isinstance(value, (Tensor, *_NESTED)))]
-            form = plans.remember(key, _Form(plans.picker(tensors), plans.picker(options), object()))
-        return form
-
-    def _key(self, latest: Hashable, device: object, tensors: Sequence[Tensor]) -> Hashable:
-        """None for arguments that the checks are about to refuse. A plan keeps its device alive, so the id cannot pass to another."""
-        modes = torch.is_inference_mode_enabled(), torch.is_autocast_enabled()
+    def _key(self, values: dict[str, Any], tensors: Sequence[Tensor], device: Device) -> Hashable:
+        """None for arguments that the checks are about to refuse. The types tell a tensor from its subclasses, and 1 from 1.0 and True."""
+        options = [value for value in values.values() if not isinstance(value, _NOT_OPTIONS)]
+        # A plan keeps its device alive, so the id cannot pass to another. Its `match` holds only in the modes that it was made in.
+        state = get_ident(), id(device), jit.launch_site(device), torch.is_inference_mode_enabled(), torch.is_autocast_enabled()
         try:
-            hash(latest)
-            return (latest, id(device), modes, *map(plans.layout, tensors), self.reads_alignment and plans.misalignments(tensors))
+            key = (self, state, *values, *map(type, values.values()), *options, *map(plans.layout, tensors))
+            hash(key)
+            return key, self.reads_alignment and plans.misalignments(tensors)
         except (TypeError, RuntimeError):
             return None
 
-    def _check_memory(self, args: tuple[Any, ...], kwargs: Arguments, tensors: Sequence[Tensor], device: object) -> None:
+    def _check_memory(self, args: tuple[Any, ...], kwargs: Arguments, tensors: Sequence[Tensor], on_gpu: bool) -> None:
         """A kernel reads what lies at a tensor's address. The reference can also serve a tensor that only wraps others."""
         for tensor in tensors:
-            if isinstance(tensor, FakeTensor) or (device is not None and not _has_memory(tensor)):
-                name = next(name for name, own in _named_tensors("", self.bind(args, kwargs)) if own is tensor)
-                raise TypeError(
-                    f"{name} must be a tensor that holds its values in memory of its own, got a {type(tensor).__name__} without"
-                )
+            if isinstance(tensor, FakeTensor) or (on_gpu and not _has_memory(tensor)):
+                name = next(name for name, own in _walk(self.bind(args, kwargs), {}).items() if own is tensor)
+                raise TypeError(f"{name} must be a tensor with its values in memory of its own, got a {type(tensor).__name__} without")
 
-    def _plan(self, work: Work[Any], device: Any, args: tuple[Any, ...], kwargs: Arguments, tensors: Sequence[Tensor]) -> Plan:
-        outputs = {id(tensor) for name, tensor in _named_tensors("", self.bind(args, kwargs)) if name.partition("[")[0] in self.writes}
-        written = [number for number, tensor in enumerate(tensors) if id(tensor) in outputs]
-        return Plan(device, plans.layout_test(tensors, self.reads_alignment), plans.runner(work, device, tensors, written))
+    def _plan(self, work: Work[Any], device: Device, args: tuple[Any, ...], kwargs: Arguments) -> Plan:
+        values, named = _values(args, kwargs), _walk(self.bind(args, kwargs), {})
+        tensors, outputs = _tensors(values), [value for name, value in named.items() if name.partition("[")[0] in self.writes]
+        written = [number for number, tensor in enumerate(tensors) if any(tensor is output for output in outputs)]
+        fits = plans.layout_test(tensors, self.reads_alignment)
+        return Plan(_matcher(args, kwargs, fits, device), plans.runner(work, device, tensors, written))
+
+
+def _walk(values: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
+    """Add some values to `found`, and all that their records and pairs hold, each under a path such as "sources[0].cache.key"."""
+    for path, value in values.items():
+        found[path] = value
+        if isinstance(value, Record):
+            _walk({f"{path}.{field}": getattr(value, field) for field in value.__dataclass_fields__}, found)
+        elif isinstance(value, _SEQUENCES):
+            _walk({f"{path}[{number}]": entry for number, entry in enumerate(value)}, found)
+    return found
+
+
+def _values(args: tuple[Any, ...], kwargs: Arguments) -> dict[str, Any]:
+    """All that a call was given, under the expressions that reach it from `args` and `kwargs`."""
+    return _walk({"args": args} | {f"kwargs[{name!r}]": value for name, value in kwargs.items()}, {})
+
+
+def _tensors(values: dict[str, Any]) -> list[Tensor]:
+    return [value for value in values.values() if isinstance(value, Tensor)]
+
+
+def _matcher(args: tuple[Any, ...], kwargs: Arguments, fits: Callable[..., bool], device: Device) -> Callable[..., Any]:
+    """A plan's `match`: it makes the comparisons of `_Planner._key`, with `fits` for the tensors' types and layouts."""
+    tests, tensors = [f"len(kwargs) == {len(kwargs)}", *(f"{name!r} in kwargs" for name in kwargs)], []
+    names: dict[str, Any] = {"fits": fits, "same_site": jit.site_test(device)}
+    for number, (path, value) in enumerate(_values(args, kwargs).items()):
+        if isinstance(value, Tensor):
+            tensors.append(path)
+        elif value is None:
+            tests.append(f"{path} is None")
+        else:
+            names[f"type{number}"] = type(value)
+            tests.append(f"type({path}) is type{number}")
+            if not isinstance(value, Record):
+                names[f"value{number}"] = len(value) if isinstance(value, _SEQUENCES) else value
+                tests.append(f"len({path}) == value{number}" if isinstance(value, _SEQUENCES) else f"{path} == value{number}")
+    tests += [f"fits(*(tensors := ({', '.join(tensors)},)))", "same_site()"]
+    return plans.unrolled("args, kwargs", [f"return tensors if {' and '.join(tests)} else None"], names)
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -185,22 +196,12 @@ def _has_memory(tensor: Tensor) -> bool:
         return False
 
 
-def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """The tensors in a value, under names such as "sources[0].cache.key"."""
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, dict | Record):
-        for field, own in (value if isinstance(value, dict) else vars(value)).items():
-            yield from _named_tensors(f"{name}.{field}".removeprefix("."), own)
-    elif isinstance(value, tuple | list):
-        for number, own in enumerate(value):
-            yield from _named_tensors(f"{name}[{number}]", own)
-
-
 def _distinct(value: Any) -> Any:
     """The same value with a new object for each of its tensors."""
     if isinstance(value, Record):
         return dataclasses.replace(value, **{field.name: _distinct(getattr(value, field.name)) for field in dataclasses.fields(value)})
-    if isinstance(value, tuple | list):
-        return tuple(map(_distinct, value))
+    if isinstance(value, dict):
+        return {name: _distinct(own) for name, own in value.items()}
+    if isinstance(value, _SEQUENCES):
+        return type(value)(map(_distinct, value))
     return value.detach() if isinstance(value, Tensor) else value

@@ -1,11 +1,11 @@
 """A *plan* is a call's launches with everything filled in but the addresses. One cache holds the plans of all operations.
 
 Checking a call takes several times as long as launching it. So a call is checked once for each combination of layouts and options,
-and later calls only write their addresses into the plan. Each thread therefore has its own plans.
+and later calls only write their addresses into the plan. Each thread and stream therefore has its own plans.
 """
 
 import dataclasses
-import operator
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
@@ -53,9 +53,24 @@ class Work(Generic[Result]):
 
 
 class Plan(NamedTuple):
-    device: Device
-    fits: Callable[..., bool]  # whether some tensors have the layouts that it was made for; a quick test, which may wrongly say no
-    run: Callable[[Sequence[Tensor]], Any]
+    match: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Tensor, ...] | None]  # the tensors of a call that it surely serves
+    run: Callable[..., Any]  # takes a call's tensors
+
+
+def unrolled(parameters: str, lines: Sequence[str], names: dict[str, Any]) -> Callable[..., Any]:
+    """A function made from source text, as `dataclasses` makes `__init__`. Its lines may use the `names`.
+
+    A kernel can take less time than its launch. Loops over a call's arguments would add 2 µs to the 3 that a top-k spends in Python.
+    """
+    body = "".join(f"\n        {line}" for line in lines)
+    return _compiled(f"def enclosing({', '.join(names)}):\n    def unrolled({parameters}):{body}\n    return unrolled")(*names.values())
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _compiled(source: str) -> Callable[..., Any]:
+    namespace: dict[str, Any] = {}
+    exec(source, namespace)
+    return namespace["enclosing"]
 
 
 def remember(key: Hashable, value: Value) -> Value:
@@ -93,7 +108,7 @@ def layout_test(tensors: Sequence[Tensor], with_alignment: bool = False) -> Call
     return lambda *others: guard(*others) and misalignments(others) == expected
 
 
-def runner(work: Work[Any], device: Device, tensors: Sequence[Tensor], written: Sequence[int]) -> Callable[[Sequence[Tensor]], Any]:
+def runner(work: Work[Any], device: Device, tensors: Sequence[Tensor], written: Sequence[int]) -> Callable[..., Any]:
     """Load the kernels, and return a function that runs the work on other tensors of the same layouts.
 
     `tensors` are the distinct ones that the caller gave, and `written` numbers the outputs among them.
@@ -108,27 +123,20 @@ def runner(work: Work[Any], device: Device, tensors: Sequence[Tensor], written: 
 
     result = None if work.result is None else number_of(work.result)
     launches = [_launch(call, device, number_of) for call in work.calls]
-    temporaries = [(tuple(tensor.shape), tensor.dtype) for tensor in every[len(tensors) :]]
-    increment_version, outputs = torch._C._increment_version, picker(written)
-
-    def run(tensors: Sequence[Tensor]) -> Any:
-        for shape, dtype in temporaries:
-            tensors = (*tensors, tensors[0].new_empty(shape, dtype=dtype))
-        for words, addresses, _ in launches:  # all first, so that a refused call has written nothing
-            for word, number, offset in addresses:
-                words[word] = (tensors[number].data_ptr() or _refuse_freed()) + offset
-        for _, _, start in launches:
-            start()
-        if written:
-            increment_version(outputs(tensors))  # so that autograd notices if it had saved one
-        return None if result is None else tensors[result]
-
-    return run
-
-
-def picker(places: Sequence[int]) -> Callable[[Any], Any]:
-    """A function from a sequence to its entries at these places, however few they are."""
-    return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+    names: dict[str, Any] = {"refuse_freed": _refuse_freed, "increment_version": torch._C._increment_version}
+    lines = []
+    for number, temporary in enumerate(every[len(tensors) :], len(tensors)):
+        names |= {f"shape{number}": tuple(temporary.shape), f"dtype{number}": temporary.dtype}
+        lines.append(f"tensor{number} = tensor0.new_empty(shape{number}, dtype=dtype{number})")
+    for i, (words, addresses, start) in enumerate(launches):
+        names |= {f"words{i}": words, f"start{i}": start}
+        for word, number, offset in addresses:
+            lines.append(f"words{i}[{word}] = (tensor{number}.data_ptr() or refuse_freed())" + f" + {offset}" * bool(offset))
+    lines += [f"start{i}()" for i in range(len(launches))]  # only now, so that a refused call has written nothing
+    if written:  # so that autograd notices if it had saved one of them
+        lines.append(f"increment_version([{', '.join(f'tensor{number}' for number in written)}])")
+    lines.append("return None" if result is None else f"return tensor{result}")
+    return unrolled(", ".join(f"tensor{number}" for number in range(len(tensors))), lines, names)
 
 
 def _launch(

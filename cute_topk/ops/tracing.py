@@ -61,11 +61,6 @@ def _is_record(annotation: Any) -> bool:
     return get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, Record)
 
 
-def is_nested(parameter: Parameter) -> bool:
-    """Whether a parameter may hold tensors in a record or a tuple."""
-    return any(_is_record(kind) or get_origin(kind) is tuple for kind in _alternatives(parameter.annotation))
-
-
 def _schema_type(annotation: Any, alias: str = "") -> str:
     if get_origin(annotation) is list:
         return _schema_type(get_args(annotation)[0], alias).replace("SymInt", "int") + "[]"

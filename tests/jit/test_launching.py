@@ -74,17 +74,15 @@ def test_a_launch_takes_the_current_stream_and_allocates_nothing(gpu):
     assert (out == 21).all()
 
 
-def test_one_plan_follows_the_stream_and_its_changed_words(gpu):
-    outs, graph = [zeros(gpu), zeros(gpu)], torch.cuda.CUDAGraph()
+def test_one_plan_follows_its_changed_words(gpu):
+    outs = [zeros(gpu), zeros(gpu)]
     (kernel,) = jit.kernels(Add(), jit.device_of(outs[0])).values()
     words, start = kernel.plan((1, 1), 1, [outs[0].data_ptr(), 3])
-    with torch.cuda.graph(graph):
-        start()
-    words[0] = outs[1].data_ptr()
     start()
-    assert [out[0].item() for out in outs] == [0, 3]
-    graph.replay()
-    assert [out[0].item() for out in outs] == [3, 3]
+    words[kernel.word_of["out"]] = outs[1].data_ptr()
+    start()
+    start()
+    assert [out[0].item() for out in outs] == [3, 6]
 
 
 def test_a_refused_launch_raises_and_harms_nothing(gpu):
@@ -117,12 +115,16 @@ def test_a_launch_from_another_device_enters_its_own(gpu, monkeypatch):
     """On one GPU: PyTorch is made to say that another is current."""
     out, graph = zeros(gpu), torch.cuda.CUDAGraph()
     (kernel,) = jit.kernels(Add(), jit.device_of(out)).values()
-    with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(torch._C, "_cuda_getDevice", lambda: gpu.index + 1)
-        launch = kernel.plan((1, 1), 1, [out.data_ptr(), 6])
-    launch.start()
-    with torch.cuda.graph(graph):
+
+    def add():
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(torch._C, "_cuda_getDevice", lambda: gpu.index + 1)
+            launch = kernel.plan((1, 1), 1, [out.data_ptr(), 6])
         launch.start()
+
+    add()
+    with torch.cuda.graph(graph):
+        add()
     graph.replay()
     assert (out == 12).all()
 
