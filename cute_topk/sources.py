@@ -1,10 +1,10 @@
-"""What a token attends to. These records only hold tensors; the operation that receives them checks them."""
+"""The caches, and what a token attends to. These records only hold tensors; the operation that receives them checks them."""
 
 from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
-from .kernels.formats import FORMATS
+from .kernels.formats import FORMATS, INDEX_FORMAT
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +57,28 @@ class Window(Record):
     _: KW_ONLY
     page_table: Tensor | None = None
     requests: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class IndexCache(Record):
+    """The indexer's paged keys, in one of two layouts.
+
+    Bytes `[pages, page_size, 1, 132]` are the engines' cache: within a page, all rows of 128 e4m3 and then all float32 scales.
+    Otherwise `keys` is `[pages, page_size, 1, dim]` in float8_e4m3fn, bfloat16 or float16, with optional float32 `scales
+    [pages, page_size]`. Keys that lie in one run are one page.
+    """
+
+    keys: Tensor
+    scales: Tensor | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.keys.shape[-1] == INDEX_FORMAT.row_bytes
+
+
+def key_capacity(cache: IndexCache, page_table: Tensor | None) -> int:
+    """How many keys a row can have."""
+    return cache.keys.shape[1] * (cache.keys.shape[0] if page_table is None else page_table.shape[1])
 
 
 def value_width(cache: KVCache) -> int:

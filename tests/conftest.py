@@ -32,3 +32,11 @@ def no_plans():
 @pytest.fixture
 def recorder(monkeypatch, no_plans):
     return Recorder(monkeypatch)
+
+
+def is_on_gpu(item):
+    return "gpu" in item.fixturenames or parameters(item).get("device") == "cuda"
+
+
+def parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}

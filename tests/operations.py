@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 import cute_topk
-from cute_topk import KVCache, Selected
+from cute_topk import IndexCache, KVCache, Selected
 
 BF16, INT32 = torch.bfloat16, torch.int32
 
@@ -30,6 +30,7 @@ def calls(device, seed=0):
         return torch.randperm(limit, device=device, dtype=INT32)[: torch.Size(shape).numel()].view(shape).clone()
 
     rows, mla = {"logits": normal(2, 100, dtype=torch.float32), "lens": below(10, 2) + 90}, normal(2, 16, 1, 576)
+    scored = {"q": normal(2, 64, 128), "weights": normal(2, 64), "keys": normal(2, 64, 1, 128)}
     return {
         "indexer_topk": Call(
             lambda logits, lens, out: cute_topk.indexer_topk(logits, lens, 8, order="index", out=out),
@@ -50,6 +51,21 @@ def calls(device, seed=0):
             lambda outs, lses, out: cute_topk.merge_attention(outs, lses, out=out),
             {"outs": normal(3, 2, 4, 8), "lses": normal(3, 2, 4, dtype=torch.float32), "out": normal(2, 4, 8)},
             "out",
+        ),
+        "indexer_logits": Call(
+            lambda q, weights, keys, out: cute_topk.indexer_logits(q, weights, IndexCache(keys), None, out=out),
+            scored | {"out": normal(2, 128, dtype=torch.float32)},
+            "out",
+        ),
+        "indexer_select": Call(
+            lambda q, weights, keys, out: cute_topk.indexer_select(q, weights, IndexCache(keys), None, 8, order="index", out=out),
+            scored | {"out": below(99, 2, 8)},
+            "out",
+        ),
+        "append_index": Call(
+            lambda keys, slots, cache: cute_topk.append_index(IndexCache(cache), keys, slots),
+            {"keys": normal(128, 128), "slots": below(128, 128), "cache": normal(2, 64, 1, 128)},
+            "cache",
         ),
         "append_kv": Call(
             lambda key, slots, cache: cute_topk.append_kv(KVCache(cache), key, None, slots),

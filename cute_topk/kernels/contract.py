@@ -45,6 +45,18 @@ class PerRow(NamedTuple):
     step: I64  # bytes between rows, plus 1 if the integers are int64
 
 
+class Divisor(NamedTuple):
+    """A run-time divisor, prepared so that `fast_divmod` by it takes five instructions and no branch, power of two or not."""
+
+    value: I32
+    inverse: I32  # (2^32 - 1) // value
+
+    @staticmethod
+    def of(value: int) -> "Divisor":
+        """Prepare it on the host."""
+        return Divisor(value, -1 if value == 1 else 0xFFFFFFFF // value)
+
+
 class Floats(NamedTuple):
     """Floating-point numbers whose type is known only at the launch."""
 

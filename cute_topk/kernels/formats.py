@@ -81,6 +81,7 @@ FORMATS = {
         segments=(Segment(Field("e4m3", 448, at=0), scales=Field("e8m0", 7, at=0, plane=1)), Segment(Field("bf16", 64, at=448))),
     ),
 }
+INDEX_FORMAT = Format(planes=(128, 4), value_dim=0, segments=(Segment(Field("e4m3", 128, at=0), scales=Field("f32", 1, at=0, plane=1)),))
 
 
 @dataclass(frozen=True)

@@ -142,9 +142,7 @@ def checked_cache(cache: KVCache, dtype: torch.dtype, device: torch.device | Non
         _check_plain(cache, dtype, device)
     else:
         _check_packed(cache, device)
-    pages, page_size = cache.key.shape[:2]
-    if max(pages, 1) * max(page_size, 1) > checks.INT32_MAX:
-        raise ValueError(f"cache.key must have fewer than 2^31 slots, got {pages} pages of {page_size}")
+    paging_of("cache.key", cache.key)
     return CacheLayout._of(cache, dtype)
 
 
@@ -154,7 +152,13 @@ def is_vector_aligned(cache: KVCache) -> bool:
     return cache.format != "plain" or all(map(is_aligned, tensors))
 
 
-def paging(cache: KVCache) -> tuple[int, int]:
-    """The number of pages and their size, which kernels divide by."""
-    pages, page_size = cache.key.shape[:2]
+def paging_of(name: str, rows: Tensor) -> tuple[int, int]:
+    """The number of a cache's pages and their size, which kernels divide by."""
+    pages, page_size = rows.shape[:2]
+    if max(pages, 1) * max(page_size, 1) > checks.INT32_MAX:
+        raise ValueError(f"{name} must have fewer than 2^31 slots, got {pages} pages of {page_size}")
     return (pages, page_size) if page_size else (0, 1)
+
+
+def paging(cache: KVCache) -> tuple[int, int]:
+    return paging_of("cache.key", cache.key)

@@ -83,7 +83,7 @@ def op(
         public = functools.wraps(body)(call)
         vars(public).update(
             prepare=lambda *args, **kwargs: planner.prepare(args, kwargs),
-            __signature__=signature.replace(return_annotation=Tensor if new_out else None),
+            __signature__=signature.replace(return_annotation=Tensor if "out" in signature.parameters else None),
         )
         return public
 

@@ -57,7 +57,7 @@ def indexer_topk(
             mapped = taken & (shift <= _INT64.max - positions)
             indices = positions + shift * mapped
         if page_table is not None and requests is not None and page_size is not None:
-            pages = _look_up(page_table, requests[group, None].long(), positions // page_size)
+            pages = look_up(page_table, requests[group, None].long(), positions // page_size)
             indices, mapped = pages * page_size + positions % page_size, taken & (pages >= 0)
         if out.dtype == torch.int32:
             mapped = mapped & (indices >= _INT32.min) & (indices <= _INT32.max)
@@ -90,7 +90,7 @@ def _keys(scores: Tensor) -> Tensor:
     return torch.where(bits < 0, -(bits & _INT32.max), bits).masked_fill_(scores.isnan(), _NAN_KEY)
 
 
-def _look_up(table: Tensor, requests: Tensor, columns: Tensor) -> Tensor:
+def look_up(table: Tensor, requests: Tensor, columns: Tensor) -> Tensor:
     """The table's entries as int64, and -1 where it has none."""
     if table.numel() == 0:
         return torch.full_like(columns, -1)

@@ -2,7 +2,18 @@
 
 import torch
 
-from cute_topk.signatures import AppendKV, Attention, BlockMax, CacheLayout, MergeAttention, OnnxPrologue, TopK
+from cute_topk.signatures import (
+    AppendIndex,
+    AppendKV,
+    Attention,
+    BlockMax,
+    CacheLayout,
+    Indexer,
+    IndexLayout,
+    MergeAttention,
+    OnnxPrologue,
+    TopK,
+)
 
 BF16, F16 = torch.bfloat16, torch.float16
 
@@ -24,6 +35,9 @@ FOR_ANY_GPU = [
     Attention(dtype=BF16, heads=2, caches=[CacheLayout(dim=1024, separate_values=True)]),
     AppendKV(dtype=F16, cache=INT8),
     MergeAttention(dtype=BF16),
+    Indexer(dtype=BF16, heads=64, cache=IndexLayout()),
+    Indexer(dtype=F16, heads=4, cache=IndexLayout(dtype=F16, dim=256)),
+    AppendIndex(dtype=BF16, cache=IndexLayout()),
     OnnxPrologue(dtype=F16, int8_cache=True),
 ]
 WITH_FP8 = [

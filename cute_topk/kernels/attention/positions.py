@@ -14,18 +14,8 @@ from typing import NamedTuple
 from cutlass import Boolean, Int32, Int64, cute
 
 from ..common.paging import Place, table_row
-from ..primitives.arithmetic import (
-    INT_MAX,
-    Divisor,
-    clamp,
-    divisor,
-    fast_divmod,
-    in_range,
-    minimum,
-    shift_right,
-    to_u64,
-    where,
-)
+from ..contract import Divisor
+from ..primitives.arithmetic import INT_MAX, clamp, divisor, fast_divmod, in_range, minimum, shift_right, to_u64, where
 from ..primitives.memory import load_if, load_per_row
 from .arguments import Source
 

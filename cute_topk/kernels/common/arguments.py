@@ -36,3 +36,15 @@ class Part(NamedTuple):
     rows: PagedTensor
     scale: Scales
     channels: I32  # 0: the cache has no such tensor
+
+
+class IndexKeys(NamedTuple):
+    """The indexer's cache. Strides are in bytes, and nothing is promised of any alignment."""
+
+    address: Address
+    page_stride: I64
+    row_stride: I64
+    scales: Address  # float32, contiguous within a page; 0: all ones
+    scale_stride: I64  # between pages
+    pages: I32
+    page_size: I32

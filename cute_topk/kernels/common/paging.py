@@ -8,7 +8,7 @@ from ..contract import HeadTensor, PagedTensor
 from ..formats import BITS, Field, Format
 from ..primitives.arithmetic import divide, divisor, fast_divmod, in_range, to_u64, where
 from ..primitives.memory import load_per_row
-from .arguments import PageTable
+from .arguments import IndexKeys, PageTable
 
 
 class Place(NamedTuple):
@@ -38,5 +38,18 @@ def field_address(format: Format, field: Field, cache: PagedTensor, place: Place
 def table_row(table: PageTable, row: Int32) -> tuple[Int64, Int32]:
     """The address and the width of the table's row that a token or a row of scores uses. A request out of range has an empty one."""
     request = load_per_row(table.requests, row, fast_divmod(row, divisor(table.rows_per_request))[0])
+    return request_row(table, request)
+
+
+def request_row(table: PageTable, request: Int32) -> tuple[Int64, Int32]:
+    """`table_row` for a request whose number is known."""
     known = in_range(request, table.rows)
     return table.address + to_u64(where(known, request, 0)) * table.stride, where(known, table.width, 0)
+
+
+def key_address(keys: IndexKeys, place: Place) -> Int64:
+    return keys.address + to_u64(place.page) * keys.page_stride + to_u64(place.row) * keys.row_stride
+
+
+def key_scale_address(keys: IndexKeys, place: Place) -> Int64:
+    return keys.scales + to_u64(place.page) * keys.scale_stride + to_u64(place.row) * 4

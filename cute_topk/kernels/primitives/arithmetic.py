@@ -1,11 +1,12 @@
 """Scalar arithmetic that the DSL's operators lack, or would make slow: they divide and shift as signed, and round down."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
+from ..contract import Divisor
 from .asm import compute
 
 INT_MIN, INT_MAX = -(1 << 31), (1 << 31) - 1
@@ -88,6 +89,11 @@ def fmax(a: Any, b: Any) -> Float32:
     return compute("max.f32 $0, $1, $2;", a, b, kind=Float32)
 
 
+def fmax_nan(a: Any, b: Any) -> Float32:
+    """The larger of two floats, or NaN if either is."""
+    return compute("max.NaN.f32 $0, $1, $2;", a, b, kind=Float32)
+
+
 def fmin(a: Any, b: Any) -> Float32:
     """Ignores a NaN."""
     return compute("min.f32 $0, $1, $2;", a, b, kind=Float32)
@@ -153,13 +159,6 @@ def div_rn(a: Any, b: Any) -> Float32:
 def mul_rn(a: Float32, b: Float32) -> Float32:
     """Rounded once, never fused into a neighbouring sum."""
     return compute("mul.rn.f32 $0, $1, $2;", a, b, kind=Float32)
-
-
-class Divisor(NamedTuple):
-    """A run-time divisor, prepared so that dividing by it takes five instructions and no branch, power of two or not."""
-
-    value: Int32
-    inverse: Int32  # (2^32 - 1) // value
 
 
 @cute.jit

@@ -1,9 +1,11 @@
 """Barriers in shared memory, and traffic between the blocks of a cluster. Needs sm_90 or later."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from cutlass import Boolean, Int32, Int64
 
+from .arithmetic import where
 from .asm import compute, registers, statement
 
 
@@ -107,3 +109,19 @@ def ld_dsmem(when: Any, address: Int32, otherwise: list[Any]) -> list[Any]:
     count = len(otherwise)
     text = f"ld.shared::cluster.{'b32' if count == 1 else f'v{count}.b32'} {registers(0, count)}, [${2 * count}];"
     return statement(text, *otherwise, address, results=[type(word) for word in otherwise], tied=count, when=when)
+
+
+def l2_policy(evict_first: Boolean) -> Int64:
+    """A cache policy for a copy: its lines are the first to leave the L2 cache, or are treated as any others."""
+    first, normal = (compute(f"createpolicy.fractional.L2::evict_{name}.b64 $0, 1.0;", kind=Int64) for name in ("first", "normal"))
+    return where(evict_first, first, normal)
+
+
+def cp_async_bulk_tensor(target: Int32, tensor_map: Int64, box: Sequence[Any], barrier: Int32, policy: Int64, when: Any = None) -> None:
+    """Start a TMA copy of the box that begins at these coordinates, innermost first. All its bytes count on the barrier."""
+    text = f"cp.async.bulk.tensor.{len(box)}d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    statement(f"{text} [$0], [$1, {registers(4, len(box))}], [$2], $3;", target, tensor_map, barrier, policy, *box, when=when)
+
+
+def prefetch_tensor_map(tensor_map: Int64, when: Any = None) -> None:
+    statement("prefetch.tensormap [$0];", tensor_map, when=when)

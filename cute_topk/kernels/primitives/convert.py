@@ -29,8 +29,14 @@ def unpack(kind: str, pair: Int32) -> list[Float32]:
     return statement(text, pair, results=[Float32] * 2, pure=True)
 
 
-def widen_e4m3(word: Int32) -> list[Int32]:
-    """Four e4m3 values as two f16 pairs, exactly. Needs sm_89 or later."""
+def widen_e4m3(word: Int32, has_fp8: bool = True) -> list[Int32]:
+    """Four e4m3 values as two f16 pairs, exactly. Before sm_89, which has an instruction for it, the bits are moved by hand."""
+    if not has_fp8:
+        spread = [prmt(word, 0, order) for order in (0x1404, 0x3424)]  # each value in the upper byte of a half
+        sizes = [pair >> 1 & 0x3F803F80 for pair in spread]
+        # As f16 those bits are the value over 256. All ones, which is NaN, carries into the exponent's top bit.
+        pairs = [pair & -0x7FFF8000 | size | size + 0x00800080 & 0x40004000 for pair, size in zip(spread, sizes, strict=True)]
+        return [mul_pairs("f16", pair, 0x5C005C00) for pair in pairs]
     text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high; }"
     return statement(text, word, results=[Int32] * 2, pure=True)
 
@@ -66,8 +72,11 @@ def narrow_to_e2m1(values: Sequence[Float32]) -> Int32:
     return sum(code << 4 * number for number, code in enumerate(codes))
 
 
-def narrow_to_e4m3(values: Sequence[Float32]) -> Int32:
-    """Four floats as one word, rounded to nearest even and saturated; NaN stays NaN. Needs sm_89 or later."""
+def narrow_to_e4m3(values: Sequence[Float32], has_fp8: bool = True) -> Int32:
+    """Four floats as one word, rounded to nearest even and saturated; NaN stays NaN. sm_89 and later have an instruction for it."""
+    if not has_fp8:
+        codes = [where(value == value, _minifloat(value, 448.0, 3, -6) | as_bits(value) >> 24 & 0x80, 0x7F) for value in values]
+        return sum(code << 8 * number for number, code in enumerate(codes))
     halves = "cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;"
     return compute(f"{{ .reg .b16 low, high; {halves} mov.b32 $0, {{low, high}}; }}", *values)
 

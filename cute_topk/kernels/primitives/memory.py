@@ -145,3 +145,12 @@ def atomic_add_divergent(address: Int32, amount: Int32) -> Int32:
     """`atomic_add` of less than 64 by a few lanes. The address seems to differ by lane, so ptxas does not wrap it in a scan."""
     text = "{ .reg .b32 at; shr.u32 at, $2, 6; add.s32 at, at, $1; atom.relaxed.cta.shared.add.s32 $0, [at], $2; }"
     return statement(text, address, amount, results=[Int32])[0]
+
+
+def load_unaligned(when: Any, address: Int64, count: int, access: int) -> list[Int32]:
+    """`load_words_if` from an address that is only known to be a multiple of `access`: 16, 4 or 1 bytes."""
+    if access >= 4 * count:
+        return load_words_if(when, address, count)
+    if access == 4:
+        return [load_if(when, address + 4 * word, 0) for word in range(count)]
+    return [sum(load_if(when, address + (4 * word + byte), 0, element="u8") << 8 * byte for byte in range(4)) for word in range(count)]

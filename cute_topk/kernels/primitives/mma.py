@@ -58,9 +58,10 @@ def wgmma(kind: str, sums: Sequence[Float32] | int, a: Int64 | Sequence[Int32], 
     count = sums // 2 if isinstance(sums, int) else len(old)
     first, in_memory = count + len(old), isinstance(a, Int64)
     operands = [a, b] if in_memory else [*a, b]
-    flag = int(bool(old))
-    factors = f"${first}, ${first + 1}, {flag}, 1, 1, 0" if in_memory else f"{registers(first, 4)}, ${first + 4}, {flag}, 1, 1"
-    text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {registers(0, count)}, {factors}, {int(transposed)};"
+    factors = f"${first}, ${first + 1}" if in_memory else f"{registers(first, 4)}, ${first + 4}"
+    transposes = "" if kind == "e4m3" else ", 0" * in_memory + f", {int(transposed)}"
+    shape = f"m64n{2 * count}k{32 if kind == 'e4m3' else 16}.f32.{kind}.{kind}"
+    text = f"wgmma.mma_async.sync.aligned.{shape} {registers(0, count)}, {factors}, {int(bool(old))}, 1, 1{transposes};"
     return statement(text, *old, *operands, results=[Float32] * count, tied=len(old))
 
 

@@ -1,0 +1,1 @@
+"""Quantises new keys and writes them to the indexer's cache."""

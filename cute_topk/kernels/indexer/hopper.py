@@ -1,0 +1,154 @@
+"""The indexer's scores on wgmma, for decode and prefill alike.
+
+    dots [64 keys, (row, head) pairs] = tile [64, 128] @ query^T
+
+One producer warp walks the block's runs (`schedule.py`). It announces each in a header, and copies its tiles into a ring of stages with
+TMA. Two or three warpgroups score them, and overlap each other's products and sums unaided. In decode they share a query and take
+turns at the tiles. In prefill each has rows of its own, and all read every tile.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, const_expr, cute
+
+from ..common.pipeline import PipelineState
+from ..primitives.arithmetic import fast_divmod, in_range, minimum, to_u64, where
+from ..primitives.cluster import (
+    cp_async_bulk_tensor,
+    fence_mbarrier_init,
+    l2_policy,
+    mbarrier_arrive,
+    mbarrier_arrive_expect_tx,
+    mbarrier_init,
+    mbarrier_wait,
+    prefetch_bulk,
+    prefetch_tensor_map,
+)
+from ..primitives.memory import prefetch, smem_base, store
+from ..primitives.threads import elect_one, lane, pdl_trigger, pdl_wait, setmaxnreg, shfl, sync_block, sync_warp, thread, warp
+from .arguments import TILE, HopperArguments
+from .config import HEADERS, PASS_COLUMNS, SWIZZLE, HopperConfig
+from .hopper_score import score
+from .operands import load_page
+from .schedule import Run, for_each_run, tally
+
+REGISTERS_AT_LAUNCH, PRODUCER_REGISTERS, SCORER_REGISTERS = 128, 32, 160  # with three warpgroups that hold 64 weights a thread
+LINE_BYTES = 128
+
+
+class _Rings(NamedTuple):
+    stage: PipelineState
+    header: PipelineState
+
+
+@cute.jit
+def score_hopper(config: HopperConfig, arguments: HopperArguments) -> None:
+    number = shfl(warp(), 0)  # tells the compiler that the lanes agree
+    smem = config.smem.at(shfl(smem_base() + lane(), 0))  # or ptxas derives the base anew for every tile
+    if number < 4:
+        _prefetch(arguments)
+    else:
+        _init_barriers(config, smem, number - 4)
+    pdl_wait()
+    tally(arguments.problem, arguments.schedule, smem.tally, config.threads // 32)
+    sync_block()
+    pdl_trigger()
+
+    moves_registers = config.warpgroups == 3 and config.columns > PASS_COLUMNS
+    if number < 4:
+        if const_expr(moves_registers):
+            setmaxnreg(PRODUCER_REGISTERS, REGISTERS_AT_LAUNCH)
+        if number == 0:
+            _produce(config, arguments, smem)
+    else:
+        if const_expr(moves_registers):
+            setmaxnreg(SCORER_REGISTERS, REGISTERS_AT_LAUNCH)
+        score(config, arguments.problem, smem, (number >> 2) - 1, number & 3)
+
+
+@cute.jit
+def _prefetch(arguments: HopperArguments) -> None:
+    """Start the first lengths, the descriptors and the table's first 1.6 MB on their way. That is safe while they are being written."""
+    table, lens = arguments.problem.table, arguments.problem.bounds.lens.address
+    if thread() < 32:
+        prefetch(lens, when=lens != 0)
+        prefetch_tensor_map(arguments.key_map)
+        prefetch_tensor_map(arguments.scale_map, when=arguments.problem.keys.scales != 0)
+    else:
+        request, line = fast_divmod((thread() - 32) * cute.arch.grid_dim()[0] + cute.arch.block_idx()[0], arguments.table_lines)
+        prefetch(table.address + to_u64(request) * table.stride + to_u64(line * LINE_BYTES), when=request < table.rows)
+
+
+def _init_barriers(config: HopperConfig, smem: Any, own_warp: Int32) -> None:
+    """A warp initialises one barrier at a time, in 70 cycles, whichever lanes ask. So the scoring warps share them out."""
+    warps, count = 4 * config.warpgroups, config.stages + HEADERS
+    for number in (first + own_warp for first in range(0, count, warps)):
+        wanted = (number < count) & (lane() == 0)
+        mbarrier_init(smem.full + 8 * number, 1, when=wanted)
+        mbarrier_init(smem.empty + 8 * number, where(number < config.stages, 4 * config.readers, warps), when=wanted)
+    fence_mbarrier_init()
+
+
+def _produce(config: HopperConfig, arguments: HopperArguments, smem: Any) -> None:
+    """A header without tiles ends the scorers' work."""
+    first = PipelineState(Int32(0), Int32(0))
+    rings = for_each_run(
+        arguments.problem, arguments.schedule, smem.tally, partial(_produce_run, config, arguments, smem), _Rings(first, first)
+    )
+    _announce(config, smem, rings.header, Run(*[Int32(0)] * len(Run._fields)))
+
+
+@cute.jit
+def _produce_run(config: HopperConfig, arguments: HopperArguments, smem: Any, rings: _Rings, run: Run) -> _Rings:
+    """The lanes hold the pages of 32 tiles, while those of the next 32 are on their way."""
+    stage, end = rings.stage, run.first_tile + run.tiles
+    following = _load_tile_page(arguments, run, run.first_tile + lane())
+    _announce(config, smem, rings.header, run)
+    _prefetch_query(arguments, run)
+    for first in cutlass.range(run.first_tile, end, 32, unroll=1):
+        pages = following
+        following = _load_tile_page(arguments, run, first + 32 + lane())
+        for tile in cutlass.range(first, minimum(first + 32, end), unroll=1):
+            _copy_tile(config, arguments, smem, stage, shfl(pages, tile - first), fast_divmod(tile, arguments.page_tiles)[1] * TILE)
+            stage = stage.advance(1, config.stages)
+    return _Rings(stage, rings.header.advance(1, HEADERS))
+
+
+def _load_tile_page(arguments: HopperArguments, run: Run, tile: Int32) -> Int32:
+    return load_page(arguments.problem, run, fast_divmod(tile, arguments.page_tiles)[0])
+
+
+def _announce(config: HopperConfig, smem: Any, state: PipelineState, run: Run) -> None:
+    barrier, header, row = 8 * (config.stages + state.index), smem.headers + state.index * config.header_bytes, lane() - run.first_lane
+    mbarrier_wait(smem.empty + barrier, state.phase ^ 1)
+    store(header, run.tiles, run.first_tile, run.first_row, run.rows, when=lane() == 0)
+    store(header + 16 + 8 * row, run.start, run.length, when=in_range(row, run.rows))
+    sync_warp()
+    mbarrier_arrive(smem.full + barrier, when=lane() == 0)
+
+
+def _prefetch_query(arguments: HopperArguments, run: Run) -> None:
+    """The scorers load a query only when they have finished with the one before, which is several tiles from now."""
+    query, wanted = arguments.problem.query, (lane() < run.rows) & (arguments.query_bytes != 0)
+    prefetch_bulk(query.address + to_u64(run.first_row + lane()) * query.token_stride, arguments.query_bytes, when=wanted)
+
+
+@cute.jit
+def _copy_tile(config: HopperConfig, arguments: HopperArguments, smem: Any, stage: PipelineState, page: Int32, first_key: Int32) -> None:
+    """TMA reads nothing outside its tensor, so a page that does not exist needs no care here."""
+    keys, full = arguments.problem.keys, smem.full + 8 * stage.index
+    mbarrier_wait(smem.empty + 8 * stage.index, stage.phase ^ 1)
+    if const_expr(config.in_flight < config.stages):
+        earlier = stage.advance(config.stages - config.in_flight, config.stages)
+        mbarrier_wait(smem.full + 8 * earlier.index, earlier.phase ^ 1)
+    exists, scaled = in_range(page, keys.pages), keys.scales != 0
+    page, policy = where(exists, page, keys.pages), l2_policy(arguments.read_once != 0)
+    if elect_one():
+        store(smem.present + 4 * stage.index, where(exists, keys.page_size - first_key, 0))
+        mbarrier_arrive_expect_tx(full, TILE * config.key_bytes + where(scaled, TILE * 4, 0))
+        for byte in cutlass.range_constexpr(0, config.key_bytes, SWIZZLE):
+            target = smem.keys + (stage.index * config.key_bytes + byte) * TILE
+            cp_async_bulk_tensor(target, arguments.key_map, [byte, first_key, page], full, policy)
+        cp_async_bulk_tensor(smem.scales + stage.index * (TILE * 4), arguments.scale_map, [first_key, page], full, policy, when=scaled)

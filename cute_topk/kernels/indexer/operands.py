@@ -1,0 +1,36 @@
+"""What both scoring kernels do to a query's weights, a page's number and a finished score."""
+
+import math
+
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..primitives.arithmetic import fmax_nan, in_range, to_u64, where
+from ..primitives.memory import load_float, load_if
+from .arguments import Problem
+from .schedule import Run
+
+
+def load_weight(problem: Problem, row: Int32, head: Int32, exists: Boolean) -> Float32:
+    """A head's weight: 1 where the caller gave none, and 0 for a head that does not exist."""
+    index = to_u64(row) * problem.weight_stride + to_u64(head)
+    return where(exists, load_float(problem.weights, index, exists & (problem.weights.address != 0), 1.0), 0.0)
+
+
+def load_page(problem: Problem, run: Run, number: Int32) -> Int32:
+    """The page that holds a run's page of this number. It may be anything, and is -1 beyond the table."""
+    paged = problem.table.address != 0
+    return load_if(paged & in_range(number, run.table_width), run.table + to_u64(number) * 4, where(paged, -1, number))
+
+
+def relu(problem: Problem, dot: Float32) -> Float32:
+    """The dot product itself where the caller wants no relu. NaN stays NaN."""
+    return fmax_nan(dot, problem.least_dot)
+
+
+def finish_score(total: Float32, scale: Float32, present: Boolean) -> Float32:
+    return where(present, total * scale, -math.inf)
+
+
+def first_column(problem: Problem, row: Int32, start: Int32) -> Int64:
+    """The address of the score of a row's first key."""
+    return problem.out.address + to_u64(row - problem.first_row) * problem.out.pitch + to_u64(start * problem.by_key) * 4
