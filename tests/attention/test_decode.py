@@ -8,8 +8,8 @@ import torch
 
 from cute_topk import jit
 from cute_topk.kernels.attention import config as dispatch
+from cute_topk.kernels.attention.arguments import Plan, Work
 from cute_topk.kernels.attention.decode import config as decode
-from cute_topk.kernels.attention.plans import Plan, Work
 from cute_topk.kernels.contract import LIMITS
 
 from ..recording import H100, WAVES

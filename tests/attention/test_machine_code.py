@@ -15,6 +15,7 @@ from cute_topk.jit import architectures, cache, library
 from cute_topk.jit.key import kernel_key
 from cute_topk.jit.toolchain import toolchain
 from cute_topk.kernels.attention.decode import config as decode
+from cute_topk.kernels.attention.decode.tuning import Registers
 from cute_topk.kernels.contract import LIMITS
 from cute_topk.signatures import Attention, CacheLayout
 
@@ -75,5 +76,5 @@ def test_tuned_kernels_neither_spill_nor_serialise(model, tmp_path):
 
 def test_a_kernel_short_of_registers_is_caught(tmp_path):
     widest = decode.variants(TUNED["v32"]._shape(), LIMITS[ARCH])[-1]
-    starved = replace(widest, schedule=replace(widest.schedule, registers=((88, 136, 144),) * 2))
+    starved = replace(widest, schedule=replace(widest.schedule, registers=(Registers(gather=88, score=136, value=144),) * 2))
     assert faults([starved], tmp_path) == {starved: {"spilled", "serialised"}}

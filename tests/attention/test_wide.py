@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cute_topk import Window, jit
-from cute_topk.kernels.attention.plans import Plan
+from cute_topk.kernels.attention.arguments import Plan
 from cute_topk.kernels.attention.wide import config as wide
 
 from .problems import F16, Kind, Model, Problem, integers
@@ -20,8 +20,8 @@ def wide_only(request, monkeypatch, gpu):
 
     def plans(shape, device, work):
         asked.append(shape)
-        [kernel] = [kernel for kernel in wide.variants(shape, device.limits) if kernel.split == (request.param > 1)]
-        yield Plan(0, kernel, request.param, None if kernel.split else 3)
+        [kernel] = [kernel for kernel in wide.variants(shape, device.limits) if kernel.split_kv == (request.param > 1)]
+        yield Plan(0, kernel, request.param, None if kernel.split_kv else 3)
 
     monkeypatch.setattr(wide, "plans", plans)
     with jit.pretend(sm_count=20 + request.param):  # plans are remembered for each device, and no other test uses these
@@ -35,7 +35,7 @@ every_model = pytest.mark.parametrize("model", ["mla_h128", pytest.param(RAGGED,
 
 @every_model
 def test_tokens_of_every_length_follow_each_other(gpu, model):
-    """Runs of empty and one-tile tokens put each kind of slot at each place of the ring."""
+    """Runs of empty and one-tile tokens put each kind of stage at each place of the ring."""
     counts = torch.tensor([0, 0, 0, 0, 1, 32, 0, 33, 400, 0, 64, 5, 0, 0, 97, 160, 1, 1, 1, 0, 290], device=gpu)
     problem = Problem(model, gpu, len(counts), k=400)
     problem.change(counts=counts)

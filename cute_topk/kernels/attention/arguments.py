@@ -1,16 +1,20 @@
-"""What the attention kernels are told: `Shape` when they are compiled, `Arguments` at each launch. Imports no compiler."""
+"""The records that all attention kernels share. Imports no compiler.
+
+A kernel is compiled for a `Shape` and launched with `Arguments`. To choose one, the host describes a call as `Work`, and each family
+answers with `Plan`s.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ..common.arguments import PageTable
-from ..contract import F32, I32, I64, Address, Floats, HeadTensor, PagedTensor, PerRow, Scales
+from ..contract import F32, I32, I64, Address, Floats, HeadTensor, KernelConfig, PagedTensor, PerRow, Scales
 from ..formats import Storage
 
 
 @dataclass(frozen=True)
 class Shape:
-    """An attention signature in the kernels' terms."""
+    """The part of an attention signature that decides which kernels are compiled."""
 
     dtype: str  # of the query and the output: float16 | bfloat16
     heads: int
@@ -22,24 +26,26 @@ class Shape:
 class Source(NamedTuple):
     """One cache, and the positions of it that each token attends to. An absent second source is all zeros."""
 
-    indices: Address  # 0: a window from `starts` to `ends`
+    indices: Address  # int32 [tokens, k]; 0: the source is a window from `starts` to `ends`
     index_stride: I64  # in bytes
     k: I32
-    span: I32
-    counts: PerRow
+    span: I32  # index i selects the positions from i * span up to (i + 1) * span
+    counts: PerRow  # how many of a token's indices are used
     starts: PerRow
     ends: PerRow
     table: PageTable
     keys: PagedTensor
-    values: PagedTensor  # the same as `keys` without a tensor of their own
+    values: PagedTensor  # the same as `keys` if the values have no tensor of their own
     pages: I32
     page_size: I32
     kv_heads: I32
     key_scale: Scales
-    value_scale: Scales  # the same as `key_scale` without a value tensor
+    value_scale: Scales  # the same as `key_scale` if the values have no tensor of their own
 
 
 class Arguments(NamedTuple):
+    """The parameters of every attention kernel."""
+
     query: HeadTensor
     out: HeadTensor
     tokens: I32
@@ -52,3 +58,31 @@ class Arguments(NamedTuple):
     second: Source
     sink: Floats
     lse: HeadTensor  # float32; address 0: not wanted
+
+
+@dataclass(frozen=True)
+class AttentionConfig(KernelConfig):
+    """The base class of each family's configuration."""
+
+    arguments: ClassVar[type] = Arguments
+
+    def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
+        """Return the number of blocks along x, a multiple of `cluster`, and along y, at most 65535."""
+        raise NotImplementedError
+
+
+class Work(NamedTuple):
+    """What the host knows about one call when it chooses a kernel."""
+
+    tokens: int
+    positions: tuple[int, ...]  # for each source, how many a token may attend to; a guess for a window
+    aligned: bool  # every cache address and stride is a multiple of 16 bytes
+
+
+class Plan(NamedTuple):
+    """A kernel and a cluster size that could serve a call."""
+
+    microseconds: float  # an estimate, good only for comparing plans
+    config: AttentionConfig
+    cluster: int = 1
+    max_blocks: int | None = None  # caps the grid's x for a persistent kernel, whose blocks loop over the rest

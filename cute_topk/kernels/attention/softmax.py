@@ -1,6 +1,6 @@
-"""The scalar side of a running softmax with heads on M, in base 2.
+"""The scalar parts of the online softmax that the wide and general kernels share. Both have heads on M.
 
-A head's state is `top`, which no logit so far exceeds by much, and `total`, the sum of 2^(logit - top).
+Logits are in base 2. A head's state is `row_max`, which no logit so far exceeds by much, and `row_sum`, the sum of 2^(logit - row_max).
 """
 
 from collections.abc import Callable
@@ -15,24 +15,29 @@ from ..primitives.memory import store
 from ..primitives.threads import reduce_lanes
 from .arguments import Arguments
 
-LARGE_LOGIT = 2.0**12  # beyond this, how a logit was rounded shows in its weight, so equal scores must all be rounded alike
+LARGE_LOGIT = 2.0**12  # beyond this a logit's rounding shows in its weight, so equal scores must all be rounded alike
 
 
-class Logits(NamedTuple):
-    """A dot product's logit is `outer * dot`, or `outer * tanh(inner * dot)` if `capped`."""
+class LogitScale(NamedTuple):
+    """How a score s = q . k becomes a base-2 logit: `outer * s`, or `outer * tanh(inner * s)` with a softcap."""
 
-    capped: Boolean
+    has_softcap: Boolean
     inner: Float32
     outer: Float32
 
 
-def describe_logits(arguments: Arguments) -> Logits:
-    capped = arguments.softcap > 0.0
-    return Logits(capped, arguments.scale * rcp(arguments.softcap), where(capped, arguments.softcap, arguments.scale) * LOG2_E)
+def logit_scale(arguments: Arguments) -> LogitScale:
+    has_softcap = arguments.softcap > 0.0
+    return LogitScale(
+        has_softcap=has_softcap,
+        inner=arguments.scale * rcp(arguments.softcap),
+        outer=where(has_softcap, arguments.softcap, arguments.scale) * LOG2_E,
+    )
 
 
-def cap(logits: Logits, dots: list[Float32]) -> list[Float32]:
-    return [tanh(dot * logits.inner) for dot in dots]
+def apply_softcap(scale: LogitScale, acc_s: list[Float32]) -> list[Float32]:
+    """Return `tanh(inner * s)` for each score. The caller multiplies by `outer`."""
+    return [tanh(s * scale.inner) for s in acc_s]
 
 
 def reduce_quad(value: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -40,9 +45,11 @@ def reduce_quad(value: Any, combine: Callable[[Any, Any], Any]) -> Any:
     return reduce_lanes(value, combine, 4)
 
 
-def head_normaliser(top: Float32, total: Float32, sink: Float32) -> Float32:
-    return normaliser(total, sink * LOG2_E - top)
+def output_scale(row_max: Float32, row_sum: Float32, sink: Float32) -> Float32:
+    """Return the factor that turns a head's `acc_o` into its output. `sink` is a natural logarithm, and -inf without one."""
+    return normaliser(row_sum, sink * LOG2_E - row_max)
 
 
-def store_lse(arguments: Arguments, token: Int32, head: Int32, top: Float32, total: Float32, when: Any) -> None:
-    store(head_address(arguments.lse, token, head), natural_lse(top, total), when=(arguments.lse.address != 0) & when)
+def store_lse(arguments: Arguments, token: Int32, head: Int32, row_max: Float32, row_sum: Float32, when: Any) -> None:
+    """Write a head's lse, if the caller asked for it."""
+    store(head_address(arguments.lse, token, head), natural_lse(row_max, row_sum), when=(arguments.lse.address != 0) & when)

@@ -1,83 +1,236 @@
-"""Which decode kernels are built for a shape, and how long each would take. Imports no compiler."""
+"""The decode kernel's configuration and shared-memory layout, and an estimate of its time. Imports no compiler."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import ClassVar
 
-from ...contract import Device, Limits
-from ...formats import KINDS
-from ..arguments import Shape
-from ..plans import Plan, Work
-from .layout import TILE, DecodeConfig
-from .row import supports
-from .tuning import GENERATIONS, Generation
+from ...contract import Device, Limits, SmemLayout
+from ...formats import KINDS, Storage
+from ..arguments import AttentionConfig, Plan, Shape, Work
+from .row import Row, RowSegment, describe_row, supports
+from .tuning import GENERATIONS, Generation, Schedule
 
-DIMS, VALUE_DIMS = (64, 128, 192, 256, 512, 576), (64, 128, 256, 512)  # eight warps share the values evenly, 16 channels at a time
-STAGES = range(6, 1, -1)  # as many as fit; two let a copy overlap the arithmetic
-FEW_HEADS = 16  # up to here one token is all latency, which earns a kernel for the largest cluster alone
-LARGEST_IN_WAVES = 4  # small clusters can even out a partial last wave; larger ones paid only where all ran at once
-MLA_CHANNELS = 576 + 512  # what `Costs` are for; half of a tile's time goes with the channels
+TILE = 64  # cache rows: the M of one wgmma, or of one mma.sync in each of four warps
+WARPGROUP = 128
+VALUE_WARPS = 8
+KV_STAGES = range(6, 1, -1)  # as many as fit; two let a copy overlap the arithmetic
+P_STAGES = 2  # one being written, one being used
+MAX_Q_REGISTERS = 80  # with more, mma.sync is no faster and ptxas is apt to spill
+GRID_Y_BITS = 15  # grid_y must stay below 65536
+
+DIMS = (64, 128, 192, 256, 512, 576)
+VALUE_DIMS = (64, 128, 256, 512)  # eight warps share the values evenly, 16 channels at a time
+FIXED_CLUSTER_HEADS = 16  # up to here one token is all latency, which earns a kernel compiled for the largest cluster alone
+MAX_CLUSTER_IN_WAVES = 4  # small clusters can even out a partial last wave; larger ones paid only where all ran at once
+
+MLA_CHANNELS = 576 + 512  # what `Costs` were measured for; half of a tile's time goes with the channels
 PER_BLOCK = 0.005  # microseconds: of two clusters that are otherwise as good, the smaller is faster
-KNOWN_CLUSTER_GAIN = 0.3  # microseconds that a kernel compiled for its cluster size saves
-SHARPNESS = 6  # of the soft maximum over the limits: where two are close, both are felt
+FIXED_CLUSTER_GAIN = 0.3  # microseconds that a kernel compiled for its cluster size saves
+NORM = 6  # the p-norm that stands in for a maximum over the bottlenecks: where two are close, both are felt
+
+
+@dataclass(frozen=True)
+class DecodeConfig(AttentionConfig):
+    program: ClassVar[str] = "cute_topk.kernels.attention.decode.kernel:decode_attention"
+
+    kind: str  # of the query and the output: f16 | bf16
+    storage: Storage  # its kv_heads is always 1: the kernel is told the number at run time
+    dim: int
+    value_dim: int
+    sources: int
+    heads: int  # per block: 8, 16, 32 or 64
+    kv_stages: int
+    schedule: Schedule
+    cluster: int | None = None  # `max_cluster`, if the kernel is compiled for that size alone; else each launch chooses
+
+    @property
+    def threads(self) -> int:
+        return 4 * WARPGROUP
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.offsets.end
+
+    @property
+    def clustered(self) -> bool:
+        return True
+
+    @property
+    def use_pdl(self) -> bool:
+        return True
+
+    def clusters_per_token(self, shape: Shape) -> int:
+        kv_heads = shape.sources[0].kv_heads
+        return kv_heads * -(-shape.heads // kv_heads // self.heads)
+
+    def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
+        """Put tokens along y, so that blocks that read the same rows run together. If they are too many, their low bits go to x."""
+        token_bits_in_x = ((tokens - 1) >> GRID_Y_BITS).bit_length()
+        return cluster * self.clusters_per_token(shape) << token_bits_in_x, ((tokens - 1) >> token_bits_in_x) + 1
+
+    @cached_property
+    def row(self) -> Row:
+        return describe_row(self.storage, self.dim, self.value_dim)
+
+    @property
+    def octets(self) -> int:
+        """The number of groups of 8 heads, which is the N of one mma.sync."""
+        return self.heads // 8
+
+    @property
+    def has_few_heads(self) -> bool:
+        """Whether the value warps use mma.sync, and have registers to spare."""
+        return not self.schedule.pv_batch
+
+    @property
+    def q_in_registers(self) -> bool:
+        """Whether the score warps keep the query in registers and use mma.sync, which finishes a tile sooner than wgmma."""
+        return self.has_few_heads and self.q_channels * self.heads // 64 <= MAX_Q_REGISTERS
+
+    def needs_residual(self, segment: RowSegment) -> bool:
+        """Tell whether a float16 query is rounded for these keys, to bfloat16 or by channel scales.
+
+        Its rounding error, the *residual*, is then multiplied with the keys as well.
+        """
+        return self.kind == "f16" and (segment.kind == "bf16" or self.row.has_channel_scales)
+
+    @property
+    def q_channels(self) -> int:
+        """The query's channels in shared memory: its own, and then their residuals."""
+        return self.dim + sum(len(segment.channels) for segment in self.row.keys if self.needs_residual(segment))
+
+    @property
+    def q_pitch(self) -> int:
+        """The bytes between groups of 8 channels. The padding keeps the stores of one head's channels in different banks."""
+        return self.heads * 16 + 16
+
+    @property
+    def p_bytes(self) -> int:
+        """The size of one tile's P in one 16-bit type."""
+        return TILE * self.heads * 2
+
+    @property
+    def max_cluster(self) -> int:
+        """The largest cluster size. Blocks with many heads serve large batches, which leave no SMs for large clusters."""
+        return min(16, 512 // self.heads)
+
+    @property
+    def partial_o_octets(self) -> int:
+        """The merge sends `acc_o` in pieces, `partial_o`, of 16 channels and this many octets: up to 16 bytes from each lane of a warp."""
+        return min(self.octets, 2)
+
+    @property
+    def partial_o_bytes(self) -> int:
+        return self.partial_o_octets * 8 * 16 * 2
+
+    @property
+    def partial_o_count(self) -> int:
+        return self.value_dim // 16 * self.octets // self.partial_o_octets
+
+    @cached_property
+    def merge_offsets(self) -> SmemLayout:
+        """The layout of the merge's buffers, which take the query's place once the score warps are done with it."""
+        return SmemLayout(
+            # [owned partial_o][sender]; each block owns the same number, rounded up
+            recv_buffer=(self.partial_o_count + self.max_cluster - 1) * self.partial_o_bytes,
+            stats=self.max_cluster * (self.heads + 1) * 8,  # [sender][head]: row_max and row_sum, padded against bank conflicts
+            weights=self.max_cluster * self.heads * 4,  # [sender][head]: what its partial_o is multiplied by
+        )
+
+    @cached_property
+    def offsets(self) -> SmemLayout:
+        """The layout of shared memory. The tables with an entry per head hold float32, and softmax.py explains them."""
+        row = self.row
+        per_head = self.heads * 4
+        return SmemLayout(
+            p=P_STAGES * len(row.values) * self.p_bytes,  # [P stage][type among the values][8 rows][head][8]
+            scale_ratios=P_STAGES * row.scale_count * TILE * 2,  # [P stage][scale group][row] in f16: a scale over its row's power of two
+            kv=self.kv_stages * TILE * row.stride,  # [KV stage][row]
+            q=max(self.q_channels // 8 * self.q_pitch, self.merge_offsets.end),  # [8 channels][head][8], and later `merge_offsets`
+            key_scales=self.dim * 4 * row.has_channel_scales,  # [channel]
+            logit_scales=per_head,  # what turns a score into a base-2 logit
+            row_max=per_head,  # the logit whose P is 1
+            shifts=per_head,  # in exact mode, what is added to `row_max` for that
+            sinks=per_head,  # as base-2 logits
+            reduction=4 * per_head,  # [head][score warp]
+            acc_scales=P_STAGES * per_head,  # [P stage][head]: what `acc_o` must be multiplied by before this tile is added
+            masks=self.kv_stages * 16,  # [KV stage][warp]: which of 16 rows are present
+            needs_rescale=P_STAGES * 4,  # [P stage]: whether `acc_scales` was written
+            exact_mode=8,  # whether the score warps have switched to it
+            # The mbarriers, which kernel.py initialises by their order here.
+            kv_full=self.kv_stages * 8,  # gather warps -> score and value warps
+            p_full=P_STAGES * 8,  # score warps -> value warps
+            stats_full=8,  # every block's `stats` have arrived
+            recv_full=8,  # every block's `partial_o` has arrived
+            q_full=8,
+            recv_empty=8,  # every block's score warps are done with the query, so the merge may overwrite it
+            kv_empty=self.kv_stages * 8,  # value warps -> gather warps
+            p_empty=P_STAGES * 8,  # value warps -> score warps
+        )
 
 
 def _applies(shape: Shape) -> bool:
     storage = shape.sources[0]
     if shape.dim not in DIMS or shape.value_dim not in VALUE_DIMS or any(source != storage for source in shape.sources):
         return False
-    # The query takes in the keys' channel scales, so it can meet only one cache that has them.
+    # The keys' channel scales are folded into the query, so it can serve only one cache that has them.
     return supports(storage) and (len(shape.sources) == 1 or not storage.has_channel_scales)
 
 
 @lru_cache(maxsize=256)
 def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
-    """One kernel for each number of heads per block, up to the first that holds all the query heads of a KV head."""
+    """List one kernel for each number of heads per block, up to the first that holds all the query heads of a KV head."""
     if limits.arch not in GENERATIONS or not _applies(shape):
         return ()
-    storage, kind = replace(shape.sources[0], kv_heads=1), KINDS[shape.dtype]
-    found, group = [], shape.heads // shape.sources[0].kv_heads
+    storage = replace(shape.sources[0], kv_heads=1)
+    group_heads = shape.heads // shape.sources[0].kv_heads
+    found = []
     for heads, (schedule, _) in GENERATIONS[limits.arch].blocks.items():
-        depths = (DecodeConfig(kind, storage, shape.dim, shape.value_dim, len(shape.sources), heads, n, schedule) for n in STAGES)
-        found += [config for config in depths if config.smem_bytes <= limits.block_smem_bytes][:1]
-        if heads >= group:
+        for stages in KV_STAGES:
+            config = DecodeConfig(KINDS[shape.dtype], storage, shape.dim, shape.value_dim, len(shape.sources), heads, stages, schedule)
+            if config.smem_bytes <= limits.block_smem_bytes:
+                found.append(config)
+                break
+        if heads >= group_heads:
             break
-    if found and group <= FEW_HEADS:
-        found.append(replace(found[0], cluster=found[0].largest_cluster))
-    return tuple(config for config in found if limits.wgmma or config.holds_query)
+    if found and group_heads <= FIXED_CLUSTER_HEADS:
+        found.append(replace(found[0], cluster=found[0].max_cluster))
+    return tuple(config for config in found if limits.wgmma or config.q_in_registers)
 
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
-    """Every kernel at every cluster size that is worth estimating."""
+    """Offer every kernel at every cluster size that is worth estimating."""
     if not work.aligned:
         return
     for config in variants(shape, device.limits):
-        clusters = work.tokens * config.blocks_per_token(shape)
-        for cluster, at_once in device.waves:
-            largest = config.largest_cluster if clusters <= at_once else LARGEST_IN_WAVES
+        clusters = work.tokens * config.clusters_per_token(shape)
+        for cluster, per_wave in device.waves:
+            largest = config.max_cluster if clusters <= per_wave else MAX_CLUSTER_IN_WAVES
             if cluster <= largest and config.cluster in (None, cluster):
                 yield Plan(estimate(GENERATIONS[device.limits.arch], config, shape, device, work, cluster), config, cluster)
 
 
 def estimate(generation: Generation, config: DecodeConfig, shape: Shape, device: Device, work: Work, cluster: int) -> float:
-    """Microseconds. The tiles take as long as the slowest of three allows: a block, the link to a group of SMs, and the memory."""
+    """Estimate a call's microseconds. The tiles take as long as the slowest of three allows: a block, a GPC's link, and the memory."""
     _, costs = generation.blocks[config.heads]
     tiles = sum(max(1, round(count / TILE)) for count in work.positions)  # a few positions past a whole tile are most often padding
-    tile_bytes, clusters = TILE * sum(config.row.pieces), work.tokens * config.blocks_per_token(shape)
-    tile = max(costs.tile * (1 + (config.dim + config.value_dim) / MLA_CHANNELS) / 2, tile_bytes / generation.sm_bytes_per_us)
-    overhead = costs.overhead + PER_BLOCK * cluster - KNOWN_CLUSTER_GAIN * (config.cluster is not None)
+    tile_bytes = TILE * sum(config.row.pieces)
+    clusters = work.tokens * config.clusters_per_token(shape)
+    per_tile = max(costs.tile * (1 + (config.dim + config.value_dim) / MLA_CHANNELS) / 2, tile_bytes / generation.sm_bytes_per_us)
+    overhead = costs.overhead + PER_BLOCK * cluster - FIXED_CLUSTER_GAIN * (config.cluster is not None)
     waves = math.ceil(clusters / dict(device.waves)[cluster])
 
-    block = (waves - 1) * overhead + (waves * math.ceil(tiles / cluster) - 1) * tile
-    group = _in_busiest_group(device, clusters, cluster) * tiles * tile_bytes / generation.group_bytes_per_us
+    block = (waves - 1) * overhead + (waves * math.ceil(tiles / cluster) - 1) * per_tile
+    gpc = _clusters_in_busiest_gpc(device, clusters, cluster) * tiles * tile_bytes / generation.gpc_bytes_per_us
     memory = work.tokens * shape.sources[0].kv_heads * tiles * tile_bytes / generation.memory_bytes_per_us
-    return overhead + tile + sum(time**SHARPNESS for time in (block, group, memory)) ** (1 / SHARPNESS)
+    return overhead + per_tile + sum(time**NORM for time in (block, gpc, memory)) ** (1 / NORM)
 
 
-def _in_busiest_group(device: Device, clusters: int, size: int) -> float:
-    """A cluster lies within one group of SMs (a GPC). The groups that can hold the largest cluster are full; one more may be partial."""
-    at_once, (largest, full) = dict(device.waves), device.waves[0]
+def _clusters_in_busiest_gpc(device: Device, clusters: int, size: int) -> float:
+    """Spread clusters over the GPCs, each within one. The GPCs that can hold the largest cluster are full; one more may be partial."""
+    largest, full_gpcs = device.waves[0]
     half = max(1, largest // 2)
-    in_partial = max(0, at_once.get(half, 0) - 2 * full) * half // size
-    return math.ceil((clusters - min(in_partial, clusters // (full + 1))) / full)
+    in_partial = max(0, dict(device.waves).get(half, 0) - 2 * full_gpcs) * half // size
+    return math.ceil((clusters - min(in_partial, clusters // (full_gpcs + 1))) / full_gpcs)

@@ -1,14 +1,15 @@
-"""Attention for one token per cluster, with cache rows on the M axis of the tensor cores and heads on N:
+"""The decode kernel: attention for one token per cluster, with cache rows on the M axis of the tensor cores and heads on N.
 
-    logits^T [64 rows, heads]    = K   [64 rows, channels] @ Q^T
-    output^T [channels, heads]  += V^T [channels, 64 rows] @ P^T
+    acc_s [64 rows, heads]    = K   [64 rows, channels] @ Q^T
+    acc_o [channels, heads]  += V^T [channels, 64 rows] @ P^T
 
-So eight heads already fill a product, and the cache is always the operand in registers, where it can be dequantised.
-A block's four warpgroups are a pipeline over tiles of 64 rows:
+Both are FlashAttention's products transposed. So eight heads already fill a product, and the cache is always the operand in registers,
+where it can be dequantised. A block's four warpgroups form a pipeline over tiles of 64 rows:
 
-    gather --rows--> score --weights--> values (two warpgroups, half of the channels each)
+    gather warps --KV stages--> score warps --P stages--> value warps (two warpgroups, half of the channels each)
+    gather.py                   qk.py, softmax.py         query.py, pv.py
 
-The blocks of a cluster take turns on the token's tiles, and merge their results through each other's shared memory.
+The blocks of a cluster take the token's tiles round-robin, and merge their results through distributed shared memory (epilogue.py).
 """
 
 import cutlass
@@ -17,57 +18,60 @@ from cutlass import Int32, cute
 from ...primitives.cluster import cluster_arrive, fence_mbarrier_init, mbarrier_init
 from ...primitives.threads import bar_arrive, setmaxnreg, thread
 from ..arguments import Arguments
-from .block import BARRIERS_READY, blocks_in_cluster, find_task, find_token, shared
+from .config import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .gather import gather, prefetch_indices, prefetch_tables
-from .layout import VALUE_WARPS, WARPGROUP, DecodeConfig
-from .query import stage_query
-from .shares import await_peers
+from .pipeline import MBARRIERS_READY, blocks_in_cluster, find_token, find_work_tile, smem_at, wait_cluster_ready
+from .pv import accumulate
+from .query import prepare_query
 from .softmax import score
-from .values import sum_values
 
 REGISTERS_AT_LAUNCH = 128
 
 
 @cute.jit
 def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
-    """Each role finds its work for itself, and does what it can before it waits for the previous kernel.
+    """Give each warpgroup its role and its registers. Each finds its own work, and does what it can before `pdl_wait`.
 
-    The cluster's barrier opens once every block's own barriers exist.
+    Every thread arrives at the cluster barrier once, which therefore opens when every block's mbarriers exist.
     """
-    role = cute.arch.make_warp_uniform(thread() >> 7)
+    warpgroup = cute.arch.make_warp_uniform(thread() >> 7)
     registers = config.schedule.registers[config.sources - 1]
     prefetch_indices(config, arguments)
-    if role == 0:
-        setmaxnreg(registers[0], REGISTERS_AT_LAUNCH)
+    if warpgroup == 0:
+        setmaxnreg(registers.gather, REGISTERS_AT_LAUNCH)
         gather(config, arguments, find_token(arguments))
-        await_peers(config)
-    elif role == 1:
-        _make_barriers(config)
-        setmaxnreg(registers[1], REGISTERS_AT_LAUNCH)
+        wait_cluster_ready(config)
+    elif warpgroup == 1:
+        _init_barriers(config)
+        setmaxnreg(registers.score, REGISTERS_AT_LAUNCH)
         cluster_arrive()
         prefetch_tables(config, arguments, find_token(arguments))
         score(config, arguments)
     else:
-        setmaxnreg(registers[2], REGISTERS_AT_LAUNCH)
+        setmaxnreg(registers.value, REGISTERS_AT_LAUNCH)
         cluster_arrive()
-        task = find_task(config, arguments, find_token(arguments))
-        stage_query(config, arguments, task)
-        sum_values(config, arguments, task)
+        work = find_work_tile(config, arguments, find_token(arguments))
+        prepare_query(config, arguments, work)
+        accumulate(config, arguments, work)
 
 
 @cute.jit
-def _make_barriers(config: DecodeConfig) -> None:
-    """A warp arrives as one, so the counts are numbers of warps. Those of the query and the merge only count bytes."""
-    offsets = config.offsets
+def _init_barriers(config: DecodeConfig) -> None:
+    """Initialise the mbarriers from the first score thread. The other warpgroups wait for them at MBARRIERS_READY."""
     if thread() == WARPGROUP:
-        for barrier in cutlass.range_constexpr(offsets.landed, offsets.end, 8):
-            mbarrier_init(shared(barrier), _arrivals(config, barrier))
+        for barrier in cutlass.range_constexpr(config.offsets.kv_full, config.offsets.end, 8):
+            mbarrier_init(smem_at(barrier), _arrivals(config, barrier))
         fence_mbarrier_init()
-    bar_arrive(BARRIERS_READY, config.threads)
+    bar_arrive(MBARRIERS_READY, config.threads)
 
 
 def _arrivals(config: DecodeConfig, barrier: int) -> int | Int32:
+    """Return the arrival count of the mbarrier at an offset. A warp arrives once for all its lanes."""
     offsets = config.offsets
-    if barrier == offsets.inboxes_free:
+    if barrier < offsets.stats_full:  # kv_full and p_full: one warpgroup
+        return 4
+    if barrier < offsets.recv_empty:  # these count bytes, after one thread's expect_tx
+        return 1
+    if barrier == offsets.recv_empty:
         return blocks_in_cluster(config)
-    return 4 if barrier < offsets.merged else 1 if barrier < offsets.stage_free else VALUE_WARPS
+    return VALUE_WARPS  # kv_empty and p_empty

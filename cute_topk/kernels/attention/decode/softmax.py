@@ -1,13 +1,15 @@
-"""The second warpgroup: turns each tile's keys into weights for the value warps, and keeps their totals.
+"""The score warps: they turn each tile's keys into P for the value warps, and keep `row_sum`.
 
-Logits are in base 2. A head's `top` is not its running maximum, only near enough that no weight overflows f16, so after the first
-tile it seldom moves and a tile costs one vote instead of a reduction per head.
+Logits are in base 2. A head's `row_max` lives in shared memory. It is not the true maximum, only near enough that no P overflows f16,
+so after the first tile it seldom moves and a tile costs one vote instead of a reduction per head.
 
-A row's power of two is added to its logit. The weight then carries the size of the row's values, and what remains of their scales
-fits f16. The totals divide the power out again.
+The exponent of a packed row's power (see `RowScales`) is added to its logit as a *bias*. P then carries the size of the row's values,
+and what remains of their scales, the ratios, fits f16. `row_sum` divides the power out again. An absent row's bias is -inf.
 
-Beside a large logit that power would be rounded away. So a block that meets one goes over to *exact mode*, where the top is a true
-maximum and is subtracted first, and a second number, the `shift`, keeps the weights in range. That takes two reductions a tile.
+Beside a large logit that bias would be rounded away. So a block that meets one switches to *exact mode*, where `row_max` is the true
+maximum and is subtracted first, and a second number, the head's *shift*, keeps P in range. That takes two reductions a tile.
+
+Lists of scores, logits and P are numbered like an accumulator (see qk.py): element i belongs to the thread's cache row `i >> 1 & 1`.
 """
 
 import math
@@ -28,269 +30,298 @@ from ...primitives.mma import fence_proxy_async, stmatrix
 from ...primitives.threads import bar_red_or, bar_sync, lane, shfl_xor, sync_warp, thread
 from ..arguments import Arguments
 from ..softmax import LARGE_LOGIT
-from .block import (
+from .config import WARPGROUP, DecodeConfig
+from .epilogue import merge_stats, normalises_before_merge, release_query
+from .pipeline import (
     NO_MORE_TILES,
-    QUERY_READY,
-    SCORERS,
-    Turn,
-    await_tile,
+    Q_READY,
+    SCORE_SYNC,
+    PipelineState,
+    acc_scales_at,
     barrier_at,
-    factors_at,
-    own_heads,
-    ratios_at,
-    shared,
-    slot_of,
-    stage_of,
+    kv_state,
+    load_per_head,
+    p_at,
+    p_state,
+    scale_ratios_at,
+    smem_at,
+    wait_cluster_ready,
+    wait_kv_full,
     warp_in_group,
-    weights_at,
 )
-from .dots import RowScales, dot_products, load_row_scales
-from .layout import WARPGROUP, DecodeConfig
-from .products import Fragments, Operand, load_fragments
-from .shares import await_peers, exchange_statistics, free_inbox, merges_means
+from .qk import BFragments, RowScales, SmemB, load_b_fragments, load_row_scales, qk_gemm
 
-HEADROOM = 6.0  # a new maximum gets the weight 2^6, which leaves f16 20 octaves of normal numbers below it
-LIMIT = 14.0  # no weight passes 2^14, so its product with a ratio below 2 fits f16
+HEADROOM = 6.0  # a new maximum gets P = 2^6, which leaves f16 20 octaves of normal numbers below it
+MAX_EXPONENT = 14.0  # no P passes 2^14, so its product with a ratio below 2 fits f16
 
 
 @cute.jit
 def score(config: DecodeConfig, arguments: Arguments) -> None:
-    totals = cute.make_rmem_tensor(2 * config.octets, Float32)  # of the thread's rows, for each of its heads
-    totals.fill(0.0)
-    await_peers(config)
-    bar_sync(QUERY_READY, 3 * WARPGROUP)
-    query: Any = Operand(shared(config.offsets.query), config.query_pitch, config.heads)
-    if const_expr(config.holds_query):
-        query = load_fragments(query, config.query_channels)
-        bar_sync(SCORERS, WARPGROUP)  # ends the reads; a releasing arrival would too, but takes a microsecond
-        free_inbox(config)
+    """Run the score warps' main loop, and then their part of the merge."""
+    row_sum = cute.make_rmem_tensor(2 * config.octets, Float32)  # for each of the thread's heads, over its own cache rows
+    row_sum.fill(0.0)
+    wait_cluster_ready(config)
+    bar_sync(Q_READY, 3 * WARPGROUP)
+    query: Any = SmemB(smem_at(config.offsets.q), config.q_pitch, config.heads)
+    if const_expr(config.q_in_registers):
+        query = load_b_fragments(query, config.q_channels)
+        bar_sync(SCORE_SYNC, WARPGROUP)  # ends the reads; a releasing arrival would too, but takes a microsecond
+        release_query(config)
 
-    tile, held, exact = Int32(0), Boolean(False), Boolean(False)
-    mask = await_tile(config, tile)
+    tile = Int32(0)
+    holds_p = Boolean(False)  # whether the previous tile's P has yet to be committed
+    exact = Boolean(False)
+    mask = wait_kv_full(config, tile)
     while mask != NO_MORE_TILES:
-        exact = _score_tile(config, arguments.softcap, query, tile, mask, totals, held, exact)
-        held = _holds_back(config, tile)
-        _hand_over(config, tile, ~held)
+        exact = _score_tile(config, arguments.softcap, query, tile, mask, row_sum, holds_p, exact)
+        holds_p = _should_hold_p(config, tile)
+        _commit_p(config, tile, ~holds_p)
         tile += 1
-        mask = await_tile(config, tile)
-    _hand_over(config, tile - 1, held)
+        mask = wait_kv_full(config, tile)
+    _commit_p(config, tile - 1, holds_p)
 
-    head, total = _reduce_rows(config, _as_list(totals), add)
-    if const_expr(not config.holds_query):
-        free_inbox(config)
-    if merges_means(config) | exact:
-        total = _hand_over_last_factors(config, tile, head, total)
-    exchange_statistics(config, arguments, head, total)
+    head, head_sum = _reduce_per_head(config, [row_sum[i] for i in range(2 * config.octets)], add)
+    if const_expr(not config.q_in_registers):
+        release_query(config)
+    if normalises_before_merge(config) | exact:
+        head_sum = _commit_final_scales(config, tile, head, head_sum)
+    merge_stats(config, arguments, head, head_sum)
 
 
 def _score_tile(
-    config: DecodeConfig, softcap: Float32, query: Operand | Fragments, tile: Int32, mask: Int32, totals: Any, held: Boolean, exact: Boolean
+    config: DecodeConfig,
+    softcap: Float32,
+    query: SmemB | BFragments,
+    tile: Int32,
+    mask: Int32,
+    row_sum: Any,
+    holds_p: Boolean,
+    exact: Boolean,
 ) -> Boolean:
-    """`held` says that the tile before has yet to be handed over. Returns whether the block is now in exact mode."""
-    stage, slot = stage_of(config, tile), slot_of(tile)
-    scales = [load_row_scales(config, stage, half) for half in (0, 1) if config.row.scale_group]
-    ratios = _own_ratios(scales)
-    dots = dot_products(config, stage, query, scales, nearly_done=partial(_hand_over, config, tile - 1, held))
-    dots, units = _cap(dots, own_heads(config, shared(config.offsets.units)), softcap)
+    """Write one tile's P stage and update `row_sum`. Returns whether the block is now in exact mode."""
+    kv = kv_state(config, tile)
+    state = p_state(tile)
+    scales = [load_row_scales(config, kv, half) for half in (0, 1) if config.row.scale_group]
+    ratios = _lane_scale_ratios(scales)
+    acc_s = qk_gemm(config, kv, query, scales, after_last_issue=partial(_commit_p, config, tile - 1, holds_p))
+    acc_s, logit_scales = _softcap_if_set(acc_s, load_per_head(config, smem_at(config.offsets.logit_scales)), softcap)
     present = [mask >> (lane() >> 2) & 1 << 8 * half != 0 for half in (0, 1)]
     biases = [where(present[half], scales[half].exponent if scales else 0.0, -math.inf) for half in (0, 1)]
-    tops = own_heads(config, shared(config.offsets.tops))
-    exponents = [fma(dot, units[_head(number)], -tops[_head(number)]) for number, dot in enumerate(dots)]
+    row_max = load_per_head(config, smem_at(config.offsets.row_max))
+    exponents = [fma(s, logit_scales[_head_of(i)], -row_max[_head_of(i)]) for i, s in enumerate(acc_s)]
 
-    _claim_slot(config, slot)
-    _write_ratios(config, slot, ratios)
-    exponents, moved, exact = _fit_weights(config, slot, softcap, dots, exponents, biases, totals, tile == 0, exact)
-    store(shared(config.offsets.rescale + slot.buffer * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
-    _write_weights(config, slot, [exp2(exponent) for exponent in _biased(exponents, biases)], scales, totals)
-    if config.schedule.value_batch:
+    _acquire_p_stage(config, state)
+    _store_scale_ratios(config, state, ratios)
+    exponents, moved, exact = _update_row_max(config, state, softcap, acc_s, exponents, biases, row_sum, tile == 0, exact)
+    store(smem_at(config.offsets.needs_rescale + state.stage * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
+    _store_p(config, state, [exp2(exponent) for exponent in _add_biases(exponents, biases)], scales, row_sum)
+    if config.schedule.pv_batch:
         fence_proxy_async()
     sync_warp()
     return exact
 
 
-def _head(number: int) -> int:
-    """Which of the thread's heads a sum belongs to."""
-    return number // 4 * 2 + number % 2
+def _head_of(i: int) -> int:
+    """Return which of the thread's heads an accumulator's element belongs to."""
+    return i // 4 * 2 + i % 2
 
 
 @cute.jit
-def _cap(dots: list[Float32], units: list[Float32], softcap: Float32) -> tuple[list[Float32], list[Float32]]:
-    """With a softcap, new factors whose products are the capped logits."""
+def _softcap_if_set(acc_s: list[Float32], logit_scales: list[Float32], softcap: Float32) -> tuple[list[Float32], list[Float32]]:
+    """With a softcap, replace the scores and their scales by ones whose products are the capped logits."""
     for _ in cutlass.range(pin([Int32(softcap > 0.0)])[0], unroll=1):  # an `if` would be predicated, and cost its time in every call
-        dots, units = _squash(dots, units, softcap * LOG2_E)
-    return dots, units
+        cap = softcap * LOG2_E
+        acc_s = [tanh(s * (logit_scales[_head_of(i)] * rcp(cap))) for i, s in enumerate(acc_s)]
+        logit_scales = [cap] * len(logit_scales)
+    return acc_s, logit_scales
 
 
-def _squash(dots: list[Float32], units: list[Float32], cap: Float32) -> tuple[list[Float32], list[Float32]]:
-    return [tanh(dot * (units[_head(number)] * rcp(cap))) for number, dot in enumerate(dots)], [cap] * len(units)
+# The P stages
 
 
-def _claim_slot(config: DecodeConfig, slot: Turn) -> None:
-    mbarrier_wait(barrier_at(config.offsets.slot_free, slot), slot.parity ^ 1)
+def _acquire_p_stage(config: DecodeConfig, state: PipelineState) -> None:
+    mbarrier_wait(barrier_at(config.offsets.p_empty, state), state.phase ^ 1)
 
 
-def _holds_back(config: DecodeConfig, tile: Int32) -> Boolean:
-    """Whether the value warps get this tile only when the next one's dot products are nearly done, which needs that one to be here.
+def _commit_p(config: DecodeConfig, tile: Int32, when: Boolean) -> None:
+    mbarrier_arrive(barrier_at(config.offsets.p_full, p_state(tile)), when=when & (lane() == 0))
 
-    Handed over at once, they would compete with those products and leave the tensor cores idle during the softmax.
+
+def _should_hold_p(config: DecodeConfig, tile: Int32) -> Boolean:
+    """Tell whether to commit this tile's P only when the next tile's K @ Q^T is nearly done. That tile must have landed already.
+
+    Started at once, P @ V would compete with that product, and then leave the tensor cores idle during the softmax.
     """
     if config.has_few_heads:  # their products are too short for it to pay
         return Boolean(False)
-    following = stage_of(config, tile + 1)
-    return mbarrier_test(barrier_at(config.offsets.landed, following), following.parity)
+    following = kv_state(config, tile + 1)
+    return mbarrier_test(barrier_at(config.offsets.kv_full, following), following.phase)
 
 
-def _hand_over(config: DecodeConfig, tile: Int32, when: Boolean) -> None:
-    mbarrier_arrive(barrier_at(config.offsets.weighed, slot_of(tile)), when=when & (lane() == 0))
+def _store_p(config: DecodeConfig, state: PipelineState, p: list[Float32], scales: Sequence[RowScales], row_sum: Any) -> None:
+    """Add P to `row_sum`, and store it once for each type among the values. Only narrow values take it with the rows' powers."""
+    unbiased = [value * scales[i >> 1 & 1].inverse for i, value in enumerate(p)] if scales else p
+    for i, value in enumerate(unbiased):
+        row_sum[_head_of(i)] += value
+    matrix = lane() >> 3
+    target = p_at(config, state) + (2 * warp_in_group() + (matrix & 1)) * (config.heads * 16) + (lane() >> 4) * 128 + (lane() & 7) * 16
+    for copy, segment in enumerate(config.row.values):
+        chosen = p if segment.narrow else unbiased
+        pairs = [pack(segment.kind, *chosen[i : i + 2]) for i in range(0, len(chosen), 2)]
+        for first in range(0, len(pairs), 4):
+            stmatrix(target + copy * config.p_bytes + first * 64, *pairs[first : first + 4], transposed=True)
+
+
+def _lane_scale_ratios(scales: Sequence[RowScales]) -> list[Int32]:
+    """Return the ratios of the thread's two rows as f16 pairs. Four lanes hold the same rows, so each takes every fourth group."""
+
+    def for_lane(groups: list[Float32]) -> Float32:
+        return reduce(lambda chosen, i: where(lane() & 3 == i, groups[i], chosen), range(1, len(groups)), groups[0])
+
+    count = len(scales[0].groups) if scales else 0
+    return [pack("f16", *(for_lane(row.groups[first : first + 4]) * row.inverse for row in scales)) for first in range(0, count, 4)]
+
+
+def _store_scale_ratios(config: DecodeConfig, state: PipelineState, ratios: list[Int32]) -> None:
+    for i, pair in enumerate(ratios):
+        group = 4 * i + (lane() & 3)
+        row = lane() >> 2
+        target = scale_ratios_at(config, state, group, row >> 1) + warp_in_group() * 8 + (row & 1) * 2
+        for half in (0, 1):
+            store_narrow(target + half * 4, pair >> 16 * half, 16, when=group < config.row.scale_count)
+
+
+def _commit_final_scales(config: DecodeConfig, tile: Int32, head: Int32, head_sum: Float32) -> Float32:
+    """Use the P stage after the last tile for `acc_scales` that normalise `acc_o`, or else undo the shift. Returns the unshifted sum."""
+    unshift = exp2(load(smem_at(config.offsets.shifts + head * 4), Float32))
+    acc_scale = where(normalises_before_merge(config), where(head_sum == 0.0, 0.0, rcp(head_sum)), unshift)
+    _acquire_p_stage(config, p_state(tile))
+    store(acc_scales_at(config, p_state(tile)) + head * 4, acc_scale, when=thread() < WARPGROUP + config.heads)
+    sync_warp()
+    _commit_p(config, tile, Boolean(True))
+    return head_sum * unshift
+
+
+# Moving row_max
 
 
 @cute.jit
-def _fit_weights(
+def _update_row_max(
     config: DecodeConfig,
-    slot: Turn,
+    state: PipelineState,
     softcap: Float32,
-    dots: list[Float32],
+    acc_s: list[Float32],
     exponents: list[Float32],
     biases: list[Float32],
-    totals: Any,
-    first: Boolean,
+    row_sum: Any,
+    is_first_tile: Boolean,
     exact: Boolean,
 ) -> tuple[list[Float32], Boolean, Boolean]:
-    """Raise the tops if a weight would be too large. Returns the logits less the tops, whether those moved, and the mode."""
-    moved = first | exact
+    """Raise `row_max` if some P would be too large. Returns the logits less `row_max`, whether it moved, and whether the mode is exact."""
+    moved = is_first_tile | exact
     if ~moved:
-        moved = bar_red_or(SCORERS, WARPGROUP, _largest_biased(exponents, biases) > LIMIT)
+        moved = bar_red_or(SCORE_SYNC, WARPGROUP, _max_biased(exponents, biases) > MAX_EXPONENT)
     if moved:
-        logits = _rounded_logits(config, softcap, dots)
-        exact = bar_red_or(SCORERS, WARPGROUP, exact | (_largest(list(map(fabs, logits))) > LARGE_LOGIT))
-        table, drop = shared(config.offsets.tops), Float32(0.0)
+        logits = _rounded_logits(config, softcap, acc_s)
+        exact = bar_red_or(SCORE_SYNC, WARPGROUP, exact | (_tree_max(list(map(fabs, logits))) > LARGE_LOGIT))
+        table = smem_at(config.offsets.row_max)
+        correction = Float32(0.0)
         if exact:
-            logits, drop = _subtract_maxima(config, logits, biases)
-            table = shared(config.offsets.shifts)
-        exponents = _raise(config, slot, table, drop, logits, biases, totals)
+            logits, correction = _subtract_true_max(config, logits, biases)
+            table = smem_at(config.offsets.shifts)
+        exponents = _raise_and_rescale(config, state, table, correction, logits, biases, row_sum)
     return exponents, moved, exact
 
 
-def _rounded_logits(config: DecodeConfig, softcap: Float32, dots: list[Float32]) -> list[Float32]:
-    """The units are read again, which spares the usual path their registers."""
-    units = [where(softcap > 0.0, softcap * LOG2_E, unit) for unit in own_heads(config, shared(config.offsets.units))]
-    return [mul_rn(dot, units[_head(number)]) for number, dot in enumerate(dots)]
+def _rounded_logits(config: DecodeConfig, softcap: Float32, acc_s: list[Float32]) -> list[Float32]:
+    """Turn scores into logits without fusing the product. The scales are loaded again, which spares the usual path their registers."""
+    scales = load_per_head(config, smem_at(config.offsets.logit_scales))
+    scales = [where(softcap > 0.0, softcap * LOG2_E, scale) for scale in scales]
+    return [mul_rn(s, scales[_head_of(i)]) for i, s in enumerate(acc_s)]
 
 
-def _biased(values: list[Float32], biases: list[Float32]) -> list[Float32]:
-    return [value + biases[number >> 1 & 1] for number, value in enumerate(values)]
+def _subtract_true_max(config: DecodeConfig, logits: list[Float32], biases: list[Float32]) -> tuple[list[Float32], Float32]:
+    """Raise `row_max` to the true maxima. Returns the logits less those, and in the thread that owns a head its old less its new one."""
+    row_max = smem_at(config.offsets.row_max)
+    owns_head = thread() < WARPGROUP + config.heads
+    masks = [where(bias == -math.inf, bias, 0.0) for bias in biases]
+    head, tile_max = _reduce_per_head(config, _thread_max_per_head(_add_biases(logits, masks)), fmax)
+    old = load_if(owns_head, row_max + head * 4, 0.0, Float32)
+    store(row_max + head * 4, fmax(old, tile_max), when=owns_head)
+    store(smem_at(config.offsets.exact_mode), 1, when=thread() == WARPGROUP)
+    bar_sync(SCORE_SYNC, WARPGROUP)
+    return _subtract_per_head(logits, load_per_head(config, row_max)), old - fmax(old, tile_max)
 
 
-def _row_maxima(logits: list[Float32]) -> list[Float32]:
-    return [fmax(logits[number], logits[number + 2]) for number in range(len(logits)) if number % 4 < 2]
+def _raise_and_rescale(
+    config: DecodeConfig,
+    state: PipelineState,
+    table: Int32,
+    correction: Float32,
+    logits: list[Float32],
+    biases: list[Float32],
+    row_sum: Any,
+) -> list[Float32]:
+    """Raise the entries of `table`, which is `row_max` or in exact mode `shifts`, and return the logits less those.
+
+    It rescales `row_sum` to match, and leaves `acc_scales` for the value warps to do the same with `acc_o`. `correction` restates an
+    old shift against the `row_max` that has just moved.
+    """
+    acc_scales = acc_scales_at(config, state)
+    owns_head = thread() < WARPGROUP + config.heads
+    head, tile_max = _reduce_per_head(config, _thread_max_per_head(_add_biases(logits, biases)), fmax)
+    old = load_if(owns_head, table + head * 4, 0.0, Float32) + correction
+    new = fmax(old, tile_max - HEADROOM)
+    store(table + head * 4, new, when=owns_head)
+    store(acc_scales + head * 4, exp2(old - new), when=owns_head)
+    bar_sync(SCORE_SYNC, WARPGROUP)
+    for i, acc_scale in enumerate(load_per_head(config, acc_scales)):
+        row_sum[i] *= acc_scale
+    return _subtract_per_head(logits, load_per_head(config, table))
 
 
-def _largest(values: list[Float32]) -> Float32:
-    while len(values) > 1:
-        values = [fmax(*values[number : number + 2]) for number in range(0, len(values), 2)]
-    return values[0]
-
-
-def _largest_biased(values: list[Float32], biases: list[Float32]) -> Float32:
-    return fmax(*(_largest([value for number, value in enumerate(values) if number >> 1 & 1 == half]) + biases[half] for half in (0, 1)))
-
-
-def _differences(logits: list[Float32], tops: list[Float32]) -> list[Float32]:
-    return [logit - tops[_head(number)] for number, logit in enumerate(logits)]
-
-
-def _reduce_rows(config: DecodeConfig, values: Sequence[Float32], combine: Callable[[Any, Any], Any]) -> tuple[Int32, Float32]:
-    """Combines each head's values over the warpgroup. Returns a head and its result; the first threads get one head each."""
-    table, first, keeps = shared(config.offsets.by_warp), Int32(0), Boolean(True)
+def _reduce_per_head(config: DecodeConfig, values: Sequence[Float32], combine: Callable[[Any, Any], Any]) -> tuple[Int32, Float32]:
+    """Reduce a value for each of the thread's heads over the warpgroup. Thread t returns the head t % heads, and its result."""
+    table = smem_at(config.offsets.reduction)
+    first = Int32(0)  # among the thread's heads, the first that it still has
+    stores = Boolean(True)
     for distance in (16, 8, 4):  # two lanes split their heads between them for as long as they have several
-        upper, count = lane() & distance != 0, len(values) // 2
+        upper = lane() & distance != 0
+        count = len(values) // 2
         if count:
             pairs = zip(values[:count], values[count:], strict=True)
             values = [combine(where(upper, high, low), shfl_xor(where(upper, low, high), distance)) for low, high in pairs]
             first += where(upper, count, 0)
         else:
-            values, keeps = [combine(values[0], shfl_xor(values[0], distance))], keeps & (lane() & distance == 0)
+            values = [combine(values[0], shfl_xor(values[0], distance))]
+            stores = stores & (lane() & distance == 0)
     for skip, value in enumerate(values):
         head = (first >> 1) * 8 + (lane() & 3) * 2 + (first & 1) + skip
-        store(table + head * 16 + warp_in_group() * 4, value, when=keeps)
-    bar_sync(SCORERS, WARPGROUP)
+        store(table + head * 16 + warp_in_group() * 4, value, when=stores)
+    bar_sync(SCORE_SYNC, WARPGROUP)
     head = thread() & config.heads - 1
     return head, reduce(combine, load_words(table + head * 16, 4, Float32))
 
 
-def _subtract_maxima(config: DecodeConfig, logits: list[Float32], biases: list[Float32]) -> tuple[list[Float32], Float32]:
-    """Raise the tops to the true maxima. Returns the logits less those, and in a head's own thread its old top less its new one."""
-    tops, leads = shared(config.offsets.tops), thread() < WARPGROUP + config.heads
-    masks = [where(bias == -math.inf, bias, 0.0) for bias in biases]
-    head, tile_max = _reduce_rows(config, _row_maxima(_biased(logits, masks)), fmax)
-    old = load_if(leads, tops + head * 4, 0.0, Float32)
-    store(tops + head * 4, fmax(old, tile_max), when=leads)
-    store(shared(config.offsets.exact), 1, when=thread() == WARPGROUP)
-    bar_sync(SCORERS, WARPGROUP)
-    return _differences(logits, own_heads(config, tops)), old - fmax(old, tile_max)
+def _add_biases(values: list[Float32], biases: list[Float32]) -> list[Float32]:
+    return [value + biases[i >> 1 & 1] for i, value in enumerate(values)]
 
 
-def _raise(
-    config: DecodeConfig, slot: Turn, table: Int32, drop: Float32, logits: list[Float32], biases: list[Float32], totals: Any
-) -> list[Float32]:
-    """Raise the tops, or the shifts, and return the logits less those.
-
-    It also scales the totals down to match, and leaves the factors for the value warps to do the same.
-    """
-    factors, leads = factors_at(config, slot), thread() < WARPGROUP + config.heads
-    head, tile_max = _reduce_rows(config, _row_maxima(_biased(logits, biases)), fmax)
-    old = load_if(leads, table + head * 4, 0.0, Float32) + drop
-    new = fmax(old, tile_max - HEADROOM)
-    store(table + head * 4, new, when=leads)
-    store(factors + head * 4, exp2(old - new), when=leads)
-    bar_sync(SCORERS, WARPGROUP)
-    for number, factor in enumerate(own_heads(config, factors)):
-        totals[number] *= factor
-    return _differences(logits, own_heads(config, table))
+def _subtract_per_head(logits: list[Float32], per_head: list[Float32]) -> list[Float32]:
+    return [logit - per_head[_head_of(i)] for i, logit in enumerate(logits)]
 
 
-def _write_weights(config: DecodeConfig, slot: Turn, weights: list[Float32], scales: Sequence[RowScales], totals: Any) -> None:
-    """Once for each type among the values. 16-bit values have no scale, so their weights go without the rows' powers."""
-    bare = [weight * scales[number >> 1 & 1].inverse for number, weight in enumerate(weights)] if scales else weights
-    for number, weight in enumerate(bare):
-        totals[_head(number)] += weight
-    matrix = lane() >> 3
-    target = weights_at(config, slot) + (2 * warp_in_group() + (matrix & 1)) * (config.heads * 16) + (lane() >> 4) * 128 + (lane() & 7) * 16
-    for copy, span in enumerate(config.row.values):
-        chosen = weights if span.narrow else bare
-        pairs = [pack(span.kind, *chosen[number : number + 2]) for number in range(0, len(chosen), 2)]
-        for first in range(0, len(pairs), 4):
-            stmatrix(target + copy * config.weight_bytes + first * 64, *pairs[first : first + 4], transposed=True)
+def _thread_max_per_head(logits: list[Float32]) -> list[Float32]:
+    return [fmax(logits[i], logits[i + 2]) for i in range(len(logits)) if i % 4 < 2]
 
 
-def _own_ratios(scales: Sequence[RowScales]) -> list[Int32]:
-    """Four lanes hold the same two rows, and each takes every fourth group: the two rows' ratios for those, as f16 pairs."""
-
-    def own(groups: list[Float32]) -> Float32:
-        return reduce(lambda chosen, number: where(lane() & 3 == number, groups[number], chosen), range(1, len(groups)), groups[0])
-
-    count = len(scales[0].groups) if scales else 0
-    return [pack("f16", *(own(row.groups[first : first + 4]) * row.inverse for row in scales)) for first in range(0, count, 4)]
+def _tree_max(values: list[Float32]) -> Float32:
+    while len(values) > 1:
+        values = [fmax(*values[i : i + 2]) for i in range(0, len(values), 2)]
+    return values[0]
 
 
-def _write_ratios(config: DecodeConfig, slot: Turn, ratios: list[Int32]) -> None:
-    for number, pair in enumerate(ratios):
-        group, row = 4 * number + (lane() & 3), lane() >> 2
-        target = ratios_at(config, slot, group, row >> 1) + warp_in_group() * 8 + (row & 1) * 2
-        for half in (0, 1):
-            store_narrow(target + half * 4, pair >> 16 * half, 16, when=group < config.row.scale_count)
-
-
-def _hand_over_last_factors(config: DecodeConfig, tile: Int32, head: Int32, total: Float32) -> Float32:
-    """In the turn after the last tile, the factors turn the sums into means, or else undo the shifts. Returns the unshifted total."""
-    gain = exp2(load(shared(config.offsets.shifts + head * 4), Float32))
-    factor = where(merges_means(config), where(total == 0.0, 0.0, rcp(total)), gain)
-    _claim_slot(config, slot_of(tile))
-    store(factors_at(config, slot_of(tile)) + head * 4, factor, when=thread() < WARPGROUP + config.heads)
-    sync_warp()
-    _hand_over(config, tile, Boolean(True))
-    return total * gain
-
-
-def _as_list(registers: Any) -> list[Float32]:
-    return [registers[number] for number in range(cute.size(registers))]
+def _max_biased(values: list[Float32], biases: list[Float32]) -> Float32:
+    """Return the largest of `_add_biases(values, biases)`, in one addition for each of the two rows."""
+    rows = [[value for i, value in enumerate(values) if i >> 1 & 1 == half] for half in (0, 1)]
+    return fmax(*(_tree_max(row) + bias for row, bias in zip(rows, biases, strict=True)))

@@ -1,9 +1,15 @@
 """The decode kernel's measured choices, in one table per GPU generation. Imports no compiler."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-Registers = tuple[int, int, int]
-"""For a thread that gathers, scores, and sums values. With the last counted twice they make 512."""
+
+class Registers(NamedTuple):
+    """The registers of a thread in each role. There are two value warpgroups, so `gather + score + 2 * value` is 512."""
+
+    gather: int
+    score: int
+    value: int
 
 
 @dataclass(frozen=True)
@@ -11,10 +17,10 @@ class Schedule:
     """How a block with some number of heads does its arithmetic. tests/attention/test_machine_code.py tells whether it fits."""
 
     registers: tuple[Registers, Registers]  # with one source, and with two
-    score_batch: int  # loads of keys whose wgmma products are started together
-    value_batch: int  # the same for values; 0: mma.sync
-    merge_batch: int  # blocks whose parts the merge adds in one turn of its loop
-    chains: int  # wgmma accumulators that a key's scale groups take turns on; with fewer than groups, some are rescaled on the way
+    qk_batch: int  # loads of keys whose wgmmas are issued together
+    pv_batch: int  # the same for values; 0: P @ V uses mma.sync
+    merge_unroll: int  # blocks whose results the merge adds in one iteration of its loop
+    qk_accumulators: int  # for wgmma, used round-robin by a key's scale groups; with fewer than groups, some are rescaled on the way
 
 
 @dataclass(frozen=True)
@@ -27,22 +33,46 @@ class Costs:
 
 @dataclass(frozen=True)
 class Generation:
+    """The schedules, costs and bandwidths of one generation of GPUs."""
+
     blocks: dict[int, tuple[Schedule, Costs]]  # by heads per block
     sm_bytes_per_us: float  # what one SM can gather
-    group_bytes_per_us: float  # what the SMs of one GPC can, together
+    gpc_bytes_per_us: float  # what the SMs of one GPC can, together
     memory_bytes_per_us: float
 
+
+_USUAL = Registers(gather=56, score=200, value=128)
 
 # The costs and rates are fitted to an H200, over 1 to 128 tokens, 8 to 128 heads and five cache layouts. They err by about 6%.
 HOPPER = Generation(
     blocks={
-        8: (Schedule(((56, 200, 128), (56, 200, 128)), score_batch=4, value_batch=0, merge_batch=4, chains=5), Costs(3.9, 1.15)),
-        16: (Schedule(((64, 160, 144), (56, 200, 128)), score_batch=4, value_batch=0, merge_batch=2, chains=5), Costs(4.4, 1.39)),
-        32: (Schedule(((56, 200, 128), (56, 200, 128)), score_batch=4, value_batch=2, merge_batch=2, chains=2), Costs(6.6, 1.42)),
-        64: (Schedule(((24, 120, 184), (32, 128, 176)), score_batch=2, value_batch=1, merge_batch=1, chains=1), Costs(8.5, 2.07)),
+        8: (
+            Schedule(registers=(_USUAL, _USUAL), qk_batch=4, pv_batch=0, merge_unroll=4, qk_accumulators=5),
+            Costs(overhead=3.9, tile=1.15),
+        ),
+        16: (
+            Schedule(
+                registers=(Registers(gather=64, score=160, value=144), _USUAL), qk_batch=4, pv_batch=0, merge_unroll=2, qk_accumulators=5
+            ),
+            Costs(overhead=4.4, tile=1.39),
+        ),
+        32: (
+            Schedule(registers=(_USUAL, _USUAL), qk_batch=4, pv_batch=2, merge_unroll=2, qk_accumulators=2),
+            Costs(overhead=6.6, tile=1.42),
+        ),
+        64: (
+            Schedule(
+                registers=(Registers(gather=24, score=120, value=184), Registers(gather=32, score=128, value=176)),
+                qk_batch=2,
+                pv_batch=1,
+                merge_unroll=1,
+                qk_accumulators=1,
+            ),
+            Costs(overhead=8.5, tile=2.07),
+        ),
     },
     sm_bytes_per_us=48e3,
-    group_bytes_per_us=1030e3,
+    gpc_bytes_per_us=1030e3,
     memory_bytes_per_us=3.9e6,
 )
 # Not measured: Hopper's table with the memory rate of a B200. Only the blocks that need no wgmma are built.

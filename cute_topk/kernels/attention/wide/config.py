@@ -5,24 +5,36 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...contract import Device, Limits
+from ...contract import Device, Limits, SmemLayout
 from ...formats import Storage
-from ..arguments import Shape
-from ..plans import AttentionConfig, Plan, Work
+from ..arguments import AttentionConfig, Plan, Shape, Work
 
-HEADS = 64  # the M of wgmma
-TILE = 32  # rows: with the query in registers, the scorers have room for no more scores
-SLOTS = 5  # as many as fit; with 4 a prefill takes 3% longer
+HEADS = 64  # per block: the M of wgmma
+TILE = 32  # cache rows: with the query in registers, the score warps have room for no more scores
+STAGES = 5  # as many as fit; with 4 a prefill takes 3% longer
 STEP = 16  # the K of wgmma
-DIMS, VALUE_DIM = (512, 576), 512
+DIMS = (512, 576)
+VALUE_DIM = 512
 CHUNK = 64  # channels: the 128 bytes over which wgmma's operands are swizzled
 CHUNK_BYTES = TILE * CHUNK * 2
-QUERY_STEP_BYTES = HEADS * STEP * 2
-NOTE_BYTES = HEADS * 4 + 32  # beside each slot: a float for each head, three barriers and a word
-MOST_PARTS = 4  # blocks that can share one token's tiles; a merge holds all their parts of four heads in registers
-FEWEST_HEADS = 32  # with fewer, most of each product would be padding
+Q_STEP_BYTES = HEADS * STEP * 2
+MAX_SPLITS = 4  # blocks that can share one token's tiles; the merge holds all their results for four heads in registers
+MIN_HEADS = 32  # with fewer, most of each product would be padding
 
-LAUNCH, PER_ITEM, PER_TILE, MERGE = 3.5, 1.0, 0.72, 3.0  # microseconds, measured on an H200
+# Each stage has a header. pipeline.py says how its barriers are used.
+STAGE_HEADER = SmemLayout(
+    acc_scales=HEADS * 4,  # float32 [head]: what `acc_o` is multiplied by, before a tile is added or after the last
+    full=8,
+    p_full=8,
+    empty=8,
+    info=8,  # for a tile, the mask of its present rows; for the q stages, the number of tiles that follow
+)
+
+# Costs in microseconds, measured on an H200.
+LAUNCH = 3.5
+PER_WORK_TILE = 1.0
+PER_TILE = 0.72
+MERGE = 3.0
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,7 @@ class WideConfig(AttentionConfig):
     dtype: str
     dim: int
     sources: int
-    split: bool  # a cluster shares one item's tiles; otherwise each block works through many items
+    split_kv: bool  # a cluster shares the rows of one work tile; otherwise blocks are persistent, and each takes many work tiles
 
     @property
     def threads(self) -> int:
@@ -47,31 +59,31 @@ class WideConfig(AttentionConfig):
         return self.dim // STEP
 
     @property
-    def held_steps(self) -> int:
-        """How much of the query the scorers keep in registers: the most that does not spill."""
-        return 29 if self.split else 31
+    def q_register_steps(self) -> int:
+        """The number of the query's steps that the score warps keep in registers: the most that does not spill."""
+        return 29 if self.split_kv else 31
 
     @property
-    def slot_bytes(self) -> int:
-        """A tile's rows, and one more chunk for its weights."""
+    def stage_bytes(self) -> int:
+        """A stage holds a tile's rows, and one more chunk for its P."""
         return (self.chunks + 1) * CHUNK_BYTES
 
     @property
-    def query_at(self) -> int:
-        """The query's channels that do not fit in registers follow the ring."""
-        return SLOTS * self.slot_bytes
-
-    @property
-    def notes_at(self) -> int:
-        return self.query_at + (self.steps - self.held_steps) * QUERY_STEP_BYTES
+    def offsets(self) -> SmemLayout:
+        """The layout of shared memory."""
+        return SmemLayout(
+            stages=STAGES * self.stage_bytes,  # first, so that a stage's address needs no offset
+            q_rest=(self.steps - self.q_register_steps) * Q_STEP_BYTES,  # the query's steps that do not fit in registers
+            stage_headers=STAGES * STAGE_HEADER.end,
+        )
 
     @property
     def smem_bytes(self) -> int:
-        return self.notes_at + SLOTS * NOTE_BYTES
+        return self.offsets.end
 
     @property
     def clustered(self) -> bool:
-        return self.split
+        return self.split_kv
 
     @property
     def use_pdl(self) -> bool:
@@ -81,24 +93,30 @@ class WideConfig(AttentionConfig):
         return tokens * math.ceil(shape.heads / HEADS) * cluster, 1
 
 
+def supports(storage: Storage) -> bool:
+    """Tell whether the kernel can read a cache. wgmma takes the rows as they are copied, so they must be 16-bit MLA latents."""
+    return not storage.packed and storage.dtype in ("float16", "bfloat16") and not storage.separate_values and storage.kv_heads == 1
+
+
 def variants(shape: Shape, limits: Limits) -> tuple[WideConfig, ...]:
-    latent = all(source == Storage("plain", shape.dtype, separate_values=False, kv_heads=1) for source in shape.sources)
-    if not (limits.wgmma and latent and shape.heads >= FEWEST_HEADS and shape.dim in DIMS and shape.value_dim == VALUE_DIM):
+    """List the persistent kernel and the split-KV one, or neither."""
+    readable = all(supports(source) and source.dtype == shape.dtype for source in shape.sources)
+    if not (limits.wgmma and readable and shape.heads >= MIN_HEADS and shape.dim in DIMS and shape.value_dim == VALUE_DIM):
         return ()
-    return tuple(WideConfig(shape.dtype, shape.dim, len(shape.sources), split) for split in (False, True))
+    return tuple(WideConfig(dtype=shape.dtype, dim=shape.dim, sources=len(shape.sources), split_kv=split) for split in (False, True))
 
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
-    """One block for each SM, or a cluster for each item. Reading the rows may take longer, but then it does for every plan."""
-    items = work.tokens * math.ceil(shape.heads / HEADS)
+    """Offer one block for each SM, or a cluster for each work tile. Memory's limit is left out, since it binds every plan alike."""
+    work_tiles = work.tokens * math.ceil(shape.heads / HEADS)
 
-    def per_item(parts: int) -> float:
-        return PER_ITEM + PER_TILE * sum(math.ceil(positions / (TILE * parts)) for positions in work.positions)
+    def per_work_tile(splits: int) -> float:
+        return PER_WORK_TILE + PER_TILE * sum(math.ceil(positions / (TILE * splits)) for positions in work.positions)
 
     for config in variants(shape, device.limits):
-        if not config.split:
-            yield Plan(LAUNCH + math.ceil(items / device.sm_count) * per_item(1), config, most_blocks=device.sm_count)
+        if not config.split_kv:
+            yield Plan(LAUNCH + math.ceil(work_tiles / device.sm_count) * per_work_tile(1), config, max_blocks=device.sm_count)
             continue
-        for parts, at_once in device.waves:
-            if 1 < parts <= MOST_PARTS:
-                yield Plan(math.ceil(items / at_once) * (LAUNCH + per_item(parts) + MERGE), config, parts)
+        for splits, per_wave in device.waves:
+            if 1 < splits <= MAX_SPLITS:
+                yield Plan(math.ceil(work_tiles / per_wave) * (LAUNCH + per_work_tile(splits) + MERGE), config, splits)
