@@ -1,6 +1,7 @@
 """The caches, and what a token attends to. These records only hold tensors; the operation that receives them checks them."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -16,11 +17,12 @@ class Record:
 class KVCache(Record):
     """A paged cache `[pages, page_size, kv_heads, channels]`.
 
-    `format` is "plain", "deepseek_v32" or "deepseek_v4". A plain cache holds the query's dtype, or int8 or float8_e4m3fn times a
-    float32 scale: one element, or `[kv_heads, channels]`. Without `value`, V is the first `value_dim` channels of the scaled K.
+    `format` is "plain", or the name of a byte layout such as "deepseek_v32". A plain cache holds the query's dtype, or int8 or
+    float8_e4m3fn times a float32 scale: one element, or `[kv_heads, channels]`. Without `value`, V is the first `value_dim` channels of
+    the scaled K. A 16-bit `key` may be a pair of tensors, which stands for their concatenation; V is then by default the first.
     """
 
-    key: Tensor
+    key: Tensor | tuple[Tensor, Tensor]
     value: Tensor | None = None
     _: KW_ONLY
     format: str = "plain"
@@ -28,11 +30,17 @@ class KVCache(Record):
     key_scale: Tensor | None = None
     value_scale: Tensor | None = None
 
+    @property
+    def _keys(self) -> Tensor:
+        """The key, or the first tensor of its pair."""
+        return split_pair(self.key)[0]
+
 
 @dataclass(frozen=True, eq=False)
 class Selected(Record):
     """Token t attends to `indices[t, :counts[t]]`, apart from positions at or past `ends[t]`.
 
+    `indices` is `[tokens, k]`, or `[tokens, kv_heads, k]` with a list for each KV head. `counts` is `[tokens]` or `[tokens, kv_heads]`.
     Entry b stands for the positions `[b * span, (b + 1) * span)`. With a `page_table` positions are logical, and token t uses the
     table's row `requests[t]`; without one they are slots, `page * page_size + offset`.
     """
@@ -76,6 +84,11 @@ class IndexCache(Record):
         return self.keys.shape[-1] == INDEX_FORMAT.row_bytes
 
 
+def split_pair(value: Any) -> tuple[Any, Any]:
+    """The two tensors of a pair, or anything else and None."""
+    return (value[0], value[1]) if isinstance(value, (tuple, list)) and len(value) == 2 else (value, None)
+
+
 def key_capacity(cache: IndexCache, page_table: Tensor | None) -> int:
     """How many keys a row can have."""
     return cache.keys.shape[1] * (cache.keys.shape[0] if page_table is None else page_table.shape[1])
@@ -87,4 +100,4 @@ def value_width(cache: KVCache) -> int:
         return FORMATS[cache.format].value_dim
     if cache.value is not None:
         return cache.value.shape[-1]
-    return cache.key.shape[-1] if cache.value_dim is None else cache.value_dim
+    return cache._keys.shape[-1] if cache.value_dim is None else cache.value_dim

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..ops import checks
 from ..ops.attention import sparse_attention
-from ..ops.caches import BYTES, UNSUPPORTED_ROWS
+from ..ops.caches import BYTES
 from ..sources import KVCache, Selected
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
@@ -130,8 +130,7 @@ def _decode_source(q: Tensor, kv_format: str | None, **named: Any) -> Selected:
     batch, per_request = q.shape[:2]
     checks.tensor(cache_name, cache, BYTES, ("pages", "page_size", 1, "bytes"), q.device)
     if (row_bytes := cache.shape[3]) not in _FORMATS:
-        known = f" ({UNSUPPORTED_ROWS[row_bytes]}, which is not supported)" if row_bytes in UNSUPPORTED_ROWS else ""
-        raise ValueError(f"{cache_name} must have rows of 656 bytes (DeepSeek V3.2) or 584 (V4), got {row_bytes}{known}")
+        raise ValueError(f"{cache_name} must have rows of 656 bytes (DeepSeek V3.2) or 584 (V4), got {row_bytes}")
     format, own_name = _FORMATS[row_bytes]
     checks.choice("kv_format", kv_format, (None, own_name))
     checks.tensor(indices_name, indices, (torch.int32,), (batch, per_request, "k"), q.device)

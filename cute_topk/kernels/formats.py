@@ -80,6 +80,13 @@ FORMATS = {
         value_dim=512,
         segments=(Segment(Field("e4m3", 448, at=0), scales=Field("e8m0", 7, at=0, plane=1)), Segment(Field("bf16", 64, at=448))),
     ),
+    "deepseek_v32_no_rope": Format(
+        planes=(528,), value_dim=512, segments=(Segment(Field("e4m3", 512, at=0), scales=Field("f32", 4, at=512)),)
+    ),
+    "deepseek_v41": Format(planes=(528,), value_dim=512, segments=(Segment(Field("e4m3", 512, at=0), scales=Field("e8m0", 16, at=512)),)),
+    "deepseek_v41_fp4": Format(
+        planes=(288,), value_dim=512, segments=(Segment(Field("e2m1", 512, at=0), scales=Field("e4m3", 32, at=256)),)
+    ),
 }
 INDEX_FORMAT = Format(planes=(128, 4), value_dim=0, segments=(Segment(Field("e4m3", 128, at=0), scales=Field("f32", 1, at=0, plane=1)),))
 
@@ -92,6 +99,7 @@ class Storage:
     dtype: str  # of a plain cache: float16 | bfloat16 | int8 | float8_e4m3fn; otherwise uint8
     separate_values: bool  # V has a tensor of its own; otherwise it is K's first channels
     kv_heads: int
+    key_split: int | None = None  # if a plain key lies in two tensors, the channels of the first
 
     @property
     def packed(self) -> Format | None:

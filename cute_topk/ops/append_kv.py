@@ -10,11 +10,11 @@ from .. import jit, reference
 from ..kernels.append_kv import config
 from ..kernels.common.arguments import Part
 from ..kernels.contract import Limits
-from ..sources import KVCache
+from ..sources import KVCache, split_pair
 from . import checks, records
 from .caches import CacheLayout, check_is_cache, checked_cache, paging
 from .op import op
-from .plans import KernelCall, Work
+from .plans import KernelCall, Offset, Work
 from .tracing import operator_of
 
 
@@ -34,7 +34,7 @@ class AppendKV:
         return config.variants(checks.dtype_name(self.dtype), storage, limits)
 
 
-@operator_of("append_kv", writes=("key_cache", "value_cache"))
+@operator_of("append_kv", writes=("key_cache", "value_cache", "key_cache_rest"))
 def _operator(
     key: Tensor,
     value: Tensor | None,
@@ -45,15 +45,18 @@ def _operator(
     value_scale: Tensor | None,
     format: str,
     value_dim: int | None,
+    key_cache_rest: Tensor | None = None,
 ) -> None:
     """The operator's parameters are in another order than the function's, so it is spelled out."""
-    cache = KVCache(key_cache, value_cache, format=format, value_dim=value_dim, key_scale=key_scale, value_scale=value_scale)
+    keys = key_cache if key_cache_rest is None else (key_cache, key_cache_rest)
+    cache = KVCache(keys, value_cache, format=format, value_dim=value_dim, key_scale=key_scale, value_scale=value_scale)
     append_kv.prepare(cache, key, value, slots)()
 
 
 def _record(arguments: dict[str, Any]) -> None:
     check_is_cache(cache := arguments["cache"])
-    fields = cache.key, cache.value, cache.key_scale, cache.value_scale, cache.format, cache.value_dim
+    first, rest = split_pair(cache.key)
+    fields = first, cache.value, cache.key_scale, cache.value_scale, cache.format, cache.value_dim, rest
     _operator(arguments["key"], arguments["value"], arguments["slots"], *fields)
 
 
@@ -85,18 +88,27 @@ def append_kv(cache: KVCache, key: Tensor, value: Tensor | None, slots: Tensor) 
         return Work(None, None)
     signature = AppendKV(dtype=key.dtype, cache=layout)
     [kernel] = signature._variants(device.limits)
-    arguments = config.Arguments(*parts_of(cache, key, value), records.per_row(slots), *paging(cache), layout.kv_heads)
-    return Work(None, [KernelCall(signature, kernel, (tokens, 1), arguments)])
+    parts = parts_of(cache, key, value)  # a launch takes two
+    rest = records.per_row(slots), *paging(cache), layout.kv_heads
+    return Work(
+        None, [KernelCall(signature, kernel, (tokens, 1), config.Arguments(parts[i], parts[i + 1], *rest)) for i in range(0, len(parts), 2)]
+    )
 
 
 def check_writable(cache: KVCache) -> None:
-    for name, rows in (("cache.key", cache.key), ("cache.value", cache.value)):
+    for name, rows in zip(("cache.key", "cache.key[1]", "cache.value"), (*split_pair(cache.key), cache.value), strict=True):
         if rows is not None:
             checks.no_overlap(name, rows)
 
 
-def parts_of(cache: KVCache, key: Tensor, value: Tensor | None) -> tuple[Part, Part]:
-    keys = Part(records.head_tensor(key), records.paged_tensor(cache.key), records.scales(cache.key_scale), key.shape[2])
-    if cache.value is None or value is None:
-        return keys, keys._replace(channels=0)
-    return keys, Part(records.head_tensor(value), records.paged_tensor(cache.value), records.scales(cache.value_scale), value.shape[2])
+def parts_of(cache: KVCache, key: Tensor, value: Tensor | None) -> list[Part]:
+    """What goes to each of the cache's tensors, and an empty part if they are an odd number."""
+    (first, rest), new = split_pair(cache.key), records.head_tensor(key)
+    split = key.shape[2] - (0 if rest is None else rest.shape[3])
+    parts = [Part(new, records.paged_tensor(first), records.scales(cache.key_scale), split)]
+    if rest is not None:
+        later = new._replace(address=Offset(key, split * key.itemsize))
+        parts.append(Part(later, records.paged_tensor(rest), records.scales(None), rest.shape[3]))
+    if value is not None:
+        parts.append(Part(records.head_tensor(value), records.paged_tensor(cache.value), records.scales(cache.value_scale), value.shape[2]))
+    return parts + [parts[0]._replace(channels=0)] * (len(parts) % 2)

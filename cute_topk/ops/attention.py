@@ -12,7 +12,7 @@ from .. import jit, reference
 from ..kernels.attention import config
 from ..kernels.attention.arguments import Arguments, Shape, Source
 from ..kernels.contract import KernelConfig, Limits, zeros
-from ..sources import KVCache, Selected, Window, value_width
+from ..sources import KVCache, Selected, Window, split_pair, value_width
 from . import checks, records
 from .caches import CacheLayout, check_aligned, check_is_cache, checked_cache, is_vector_aligned, paging
 from .op import op
@@ -54,7 +54,7 @@ class Attention:
         return config.variants(self._shape(), limits)
 
 
-@operator_of("sparse_attention", writes=("out", "out_lse"))
+@operator_of("sparse_attention", writes=("out", "out_lse", "out_max"))
 def _operator(
     q: Tensor,
     sink: Tensor | None,
@@ -68,93 +68,115 @@ def _operator(
     batch_invariant: bool,
     out: Tensor,
     out_lse: Tensor | None,
+    q_rest: Tensor | None = None,
+    first_key_rest: Tensor | None = None,
+    second_key_rest: Tensor | None = None,
+    gate: Tensor | None = None,
+    out_max: Tensor | None = None,
 ) -> None:
     """An operator takes no records, so each list has the sources' fields in turn: ten for each in `tensors`."""
     sources: list[Selected | Window] = []
     fields: Any = iter(tensors)
     for format, value_dim, is_selected, span in zip(formats, value_dims, selected, spans, strict=True):
         key, value, key_scale, value_scale, indices, counts, starts, ends, page_table, requests = itertools.islice(fields, 10)
+        key = _joined(key, second_key_rest if sources else first_key_rest)
         cache = KVCache(key, value, format=format, value_dim=value_dim, key_scale=key_scale, value_scale=value_scale)
         paged = {"ends": ends, "page_table": page_table, "requests": requests}
         sources.append(Selected(cache, indices, counts=counts, span=span, **paged) if is_selected else Window(cache, starts, **paged))
-    sparse_attention.prepare(
-        q, *sources, scale=scale, softcap=softcap, sink=sink, batch_invariant=batch_invariant, out=out, out_lse=out_lse
-    )()
+    options: Any = {"scale": scale, "softcap": softcap, "sink": sink, "gate": gate, "batch_invariant": batch_invariant}
+    sparse_attention.prepare(_joined(q, q_rest), *sources, **options, out=out, out_lse=out_lse, out_max=out_max)()
+
+
+def _joined(first: Tensor, rest: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
+    return first if rest is None else (first, rest)
 
 
 def _record(arguments: dict[str, Any]) -> None:
     if torch.jit.is_tracing():
         raise RuntimeError("torch.jit.trace cannot record sparse_attention's list of optional tensors: use torch.compile or torch.export")
-    tensors, options = [], []
-    for source in _checked_sources(arguments["sources"]):
+    (q, q_rest), tensors, options, key_rests = split_pair(arguments["q"]), [], [], [None, None]
+    for number, source in enumerate(_checked_sources(arguments["sources"])):
         cache, selected = source.cache, isinstance(source, Selected)
+        key, key_rests[number] = split_pair(cache.key)
         own = (source.indices, source.counts, None) if selected else (None, None, source.starts)
-        tensors += [cache.key, cache.value, cache.key_scale, cache.value_scale, *own, source.ends, source.page_table, source.requests]
+        tensors += [key, cache.value, cache.key_scale, cache.value_scale, *own, source.ends, source.page_table, source.requests]
         options.append((cache.format, cache.value_dim, selected, source.span if selected else 1))
-    rest = [arguments[name] for name in ("scale", "softcap", "batch_invariant", "out", "out_lse")]
-    _operator(arguments["q"], arguments["sink"], tensors, *map(list, zip(*options, strict=True)), *rest)
+    released = [arguments[name] for name in ("scale", "softcap", "batch_invariant", "out", "out_lse")]
+    lists = [list(column) for column in zip(*options, strict=True)]
+    _operator(q, arguments["sink"], tensors, *lists, *released, q_rest, *key_rests, arguments["gate"], arguments["out_max"])
 
 
-def _new_out(q: Tensor, sources: Sequence[Any]) -> Tensor:
-    return q.new_empty(q.shape[0], q.shape[1], value_width(_checked_sources(sources)[0].cache))
+def _new_out(q: Any, sources: Sequence[Any]) -> Tensor:
+    first = split_pair(q)[0]
+    return first.new_empty(first.shape[0], first.shape[1], value_width(_checked_sources(sources)[0].cache))
 
 
 @op(
-    writes=("out", "out_lse"),
+    writes=("out", "out_lse", "out_max"),
     reference=reference.sparse_attention,
     new_out=lambda arguments: _new_out(arguments["q"], arguments["sources"]),
     reads_alignment=True,
     operator=_record,
 )
 def sparse_attention(
-    q: Tensor,
+    q: Tensor | tuple[Tensor, Tensor],
     *sources: Selected | Window,
     scale: float | None = None,
     softcap: float = 0.0,
     sink: Tensor | None = None,
+    gate: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
     out_lse: Tensor | None = None,
+    out_max: Tensor | None = None,
 ) -> Work[Tensor]:
     """One softmax over the rows that one or two sources give each token. A token with no rows gets zeros, and an lse of -inf.
 
     Args:
-        q: `[tokens, heads, dim]` in float16 or bfloat16. `dim` is a multiple of 8 up to 1024.
+        q: `[tokens, heads, dim]` in float16 or bfloat16. `dim` is a multiple of 8 up to 1024. A pair such as `(q_latent, q_rope)`
+            stands for its concatenation along the channels, and costs no copy.
         sources: One or two of `Selected` and `Window`. Their caches may differ in format, dtype and KV heads.
         scale: Multiplies `q . k`. By default `dim ** -0.5`.
         softcap: If positive, a score becomes `softcap * tanh(score / softcap)`.
         sink: `[heads]`; adds `exp(sink[h])` to the denominator.
+        gate: Like the output, which it multiplies by `sigmoid(gate)`.
         batch_invariant: A token's result has the same bits whatever else is in the batch.
         out: `[tokens, heads, value_dim]` in the dtype of `q`. By default a new tensor.
         out_lse: float32 `[tokens, heads]` at any strides, for the natural log of the denominator without the sink.
+        out_max: The same, for the largest score.
 
     Returns:
         `out`.
     """
-    signature = _checked_signature(q, _checked_sources(sources))
-    shape, tokens = signature._shape(), len(q)
-    described = [_checked_source(source, tokens, q.device) for source in sources]
+    query, query_rest = split_pair(q)
+    signature = _checked_signature(query, query_rest, _checked_sources(sources))
+    shape, tokens, place = signature._shape(), len(query), query.device
+    described = [_checked_source(source, tokens, place) for source in sources]
     scale = shape.dim**-0.5 if scale is None else checks.real("scale", scale)
     softcap = checks.real("softcap", softcap, 0.0)
     checks.flag("batch_invariant", batch_invariant)
     if sink is not None:
-        checks.tensor("sink", sink, checks.SCORES, (shape.heads,), q.device)
+        checks.tensor("sink", sink, checks.SCORES, (shape.heads,), place)
+    if gate is not None:
+        checks.tensor("gate", gate, (query.dtype,), (tokens, shape.heads, shape.value_dim), place)
+        check_aligned("gate", gate)
     out = _new_out(q, sources) if out is None else out
-    checks.output("out", out, (q.dtype,), (tokens, shape.heads, shape.value_dim), q.device)
+    checks.output("out", out, (query.dtype,), (tokens, shape.heads, shape.value_dim), place)
     check_aligned("out", out)
-    if out_lse is not None:
-        checks.output("out_lse", out_lse, (torch.float32,), (tokens, shape.heads), q.device, any_strides=True)
+    for name, statistic in (("out_lse", out_lse), ("out_max", out_max)):
+        if statistic is not None:
+            checks.output(name, statistic, (torch.float32,), (tokens, shape.heads), place, any_strides=True)
 
     if tokens == 0:
         return Work(out, [])
-    if (device := jit.device_of(q)) is None:
+    if (device := jit.device_of(query)) is None:
         return Work(out, None)
     signature._variants(device.limits)  # refuses what this GPU cannot serve
     positions = tuple(None if source.indices is None else source.k * source.span for source in described)
     aligned = all(is_vector_aligned(source.cache) for source in sources)
     choice = config.choose(shape, device, tokens, positions, aligned=aligned, batch_invariant=batch_invariant)
     arguments = Arguments(
-        query=records.head_tensor(q),
+        query=records.head_tensor(query),
         out=records.head_tensor(out),
         tokens=tokens,
         heads=shape.heads,
@@ -166,6 +188,10 @@ def sparse_attention(
         second=described[1] if len(described) > 1 else zeros(Source),
         sink=records.floats(sink),
         lse=records.head_tensor(out_lse),
+        query_rest=records.head_tensor(query_rest),
+        query_split=query.shape[2],
+        gate=records.head_tensor(gate),
+        max=records.head_tensor(out_max),
     )
     return Work(out, [KernelCall(signature, choice.config, (choice.grid_x, choice.grid_y), arguments, choice.cluster)])
 
@@ -180,30 +206,45 @@ def _checked_sources(sources: Sequence[Any]) -> Sequence[Any]:
     return sources
 
 
-def _checked_signature(q: Any, sources: Sequence[Selected | Window]) -> Attention:
+def _checked_signature(q: Any, rest: Any, sources: Sequence[Selected | Window]) -> Attention:
+    """`rest` is the second tensor of a query that came as a pair."""
     checks.tensor("q", q, checks.HALVES, ("tokens", "heads", "dim"))
     checks.sizes_fit("q", q)
-    layouts = [checked_cache(source.cache, q.dtype, q.device) for source in sources]
-    if q.shape[2] != layouts[0].dim:
-        raise ValueError(f"q must have the cache's dim, {layouts[0].dim}, got shape {list(q.shape)}")
+    layouts, dim = [checked_cache(source.cache, q.dtype, q.device) for source in sources], q.shape[2]
+    if rest is not None:
+        checks.tensor("q[1]", rest, (q.dtype,), (*q.shape[:2], "channels"), q.device)
+        checks.channels("the channels of q[0]", dim)
+        check_aligned("q[1]", rest)
+        dim += rest.shape[2]
+    if dim != layouts[0].dim:
+        raise ValueError(f"q must have the cache's dim, {layouts[0].dim}, got shape {[*q.shape[:2], dim]}")
     check_aligned("q", q)
     return Attention(dtype=q.dtype, heads=q.shape[1], caches=layouts)
 
 
+def _head_stride(tensor: Tensor | None, shared_ndim: int) -> int:
+    """Of indices or counts, which have one more dimension if each KV head has its own."""
+    return records.pitch(tensor, 1) if tensor is not None and tensor.ndim > shared_ndim else 0
+
+
 def _checked_source(source: Selected | Window, tokens: int, device: torch.device) -> Source:
-    indices, counts, starts, k, span = None, None, None, 0, 1
+    cache, indices, counts, starts, k, span = source.cache, None, None, None, 0, 1
+    key, key_rest = split_pair(cache.key)
+    by_head = (tokens, key.shape[2])
     if isinstance(source, Selected):
-        checks.tensor("indices", source.indices, (torch.int32,), (tokens, "k"), device)
-        indices, counts, k, span = source.indices, source.counts, source.indices.shape[1], checks.integer("span", source.span, 1)
+        indices, counts = source.indices, source.counts
+        checks.tensor("indices", indices, (torch.int32,), (*by_head, "k") if getattr(indices, "ndim", 0) == 3 else (tokens, "k"), device)
+        k, span = indices.shape[-1], checks.integer("span", source.span, 1)
         if k * span > checks.INT32_MAX:
             raise ValueError(f"indices and span must select fewer than 2^31 positions, got {k} x {span}")
-        checks.per_row("counts", counts, tokens, device)
+        if counts is not None:
+            shape = by_head if getattr(counts, "ndim", 0) == 2 else (tokens,)
+            checks.tensor("counts", counts, checks.INTEGERS, shape, device, any_strides=True)
         checks.per_row("ends", source.ends, tokens, device)
     else:
         starts = source.starts
         for name, bound in (("starts", starts), ("ends", source.ends)):
             checks.tensor(name, bound, checks.INTEGERS, (tokens,), device, any_strides=True)
-    cache, table = source.cache, records.checked_table(source.page_table, source.requests, tokens, device)
     pages, page_size = paging(cache)
     return Source(
         indices=indices,
@@ -213,12 +254,15 @@ def _checked_source(source: Selected | Window, tokens: int, device: torch.device
         counts=records.per_row(counts),
         starts=records.per_row(starts),
         ends=records.per_row(source.ends),
-        table=table,
-        keys=records.paged_tensor(cache.key),
-        values=records.paged_tensor(cache.key if cache.value is None else cache.value),
+        table=records.checked_table(source.page_table, source.requests, tokens, device),
+        keys=records.paged_tensor(key),
+        values=records.paged_tensor(key if cache.value is None else cache.value),
         pages=pages,
         page_size=page_size,
-        kv_heads=cache.key.shape[2],
+        kv_heads=key.shape[2],
         key_scale=records.scales(cache.key_scale),
         value_scale=records.scales(cache.key_scale if cache.value is None else cache.value_scale),
+        key_rest=records.paged_tensor(key_rest),
+        index_head_stride=_head_stride(indices, 2),
+        count_head_stride=_head_stride(counts, 1),
     )

@@ -4,12 +4,13 @@ It computes in float64, which no setting of PyTorch's matrix products can make l
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..sources import Selected, Window, value_width
+from ..sources import Selected, Window, split_pair, value_width
 from .cache import read_rows
 from .modes import inference
 
@@ -19,7 +20,7 @@ PIECE_ELEMENTS = 1 << 22  # and as many tokens as keep the gathered rows and the
 
 def _capacity(source: Selected | Window) -> int:
     """Positions from here on do not exist."""
-    pages, page_size = source.cache.key.shape[:2]
+    pages, page_size = source.cache._keys.shape[:2]
     return page_size * (pages if source.page_table is None else source.page_table.shape[1])
 
 
@@ -29,10 +30,10 @@ def _window(source: Window, tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 def _longest(source: Selected | Window, tokens: Tensor) -> int:
     """The most positions that one of these tokens can have."""
-    if source.cache.key.numel() == 0 or (source.page_table is not None and source.page_table.numel() == 0):
+    if source.cache._keys.numel() == 0 or (source.page_table is not None and source.page_table.numel() == 0):
         return 0
     if isinstance(source, Selected):
-        return source.indices.shape[1] * source.span
+        return source.indices.shape[-1] * source.span
     starts, ends = _window(source, tokens)
     return max(0, int((ends - starts).max()))
 
@@ -54,7 +55,7 @@ def _positions(source: Selected | Window, tokens: Tensor) -> Iterator[Tensor]:
 
 def _locate(source: Selected | Window, positions: Tensor, tokens: Tensor, all_tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each position's page and offset, and whether it has a row. The first two are always within the cache."""
-    pages, page_size = source.cache.key.shape[:2]
+    pages, page_size = source.cache._keys.shape[:2]
     valid = (positions >= 0) & (positions < _capacity(source))
     page = (positions // page_size).where(valid, 0)
     if (table := source.page_table) is not None:
@@ -115,39 +116,71 @@ def merge_attention(
     return out
 
 
+def _of_kv_head(source: Selected, head: int) -> Selected:
+    """A source whose lists or counts differ by KV head, cut down to one of them."""
+    cache, own = source.cache, slice(head, head + 1)
+    key, rest, value = (None if rows is None else rows[:, :, own] for rows in (*split_pair(cache.key), cache.value))
+    key_scale, value_scale = (
+        scale if scale is None or scale.numel() == 1 else scale[own] for scale in (cache.key_scale, cache.value_scale)
+    )
+    keys: Any = key if rest is None else (key, rest)
+    return replace(
+        source,
+        cache=replace(cache, key=keys, value=value, key_scale=key_scale, value_scale=value_scale),
+        indices=source.indices[:, head] if source.indices.ndim == 3 else source.indices,
+        counts=source.counts[:, head] if source.counts is not None and source.counts.ndim == 2 else source.counts,
+    )
+
+
+def _attend_source(q: Tensor, source: Selected | Window, tokens: Tensor, count: int, scale: float, softcap: float) -> _Softmax:
+    """The softmax over one source for some of the `count` tokens, whose queries these are."""
+    if isinstance(source, Selected) and (source.indices.ndim == 3 or (source.counts is not None and source.counts.ndim == 2)):
+        groups = enumerate(q.chunk(source.cache._keys.shape[2], 1))
+        heads = [_attend_source(own, _of_kv_head(source, head), tokens, count, scale, softcap) for head, own in groups]
+        return _Softmax(*(torch.cat(parts, 1) for parts in zip(*heads, strict=True)))
+    zeros = q.new_zeros(*q.shape[:2], value_width(source.cache))
+    softmax = _Softmax(zeros[..., :1] - torch.inf, zeros[..., :1], zeros)
+    for positions in _positions(source, tokens):
+        page, offset, valid = _locate(source, positions, tokens, count)
+        softmax = _join(softmax, _attend(q, *read_rows(source.cache, page, offset), valid, scale, softcap))
+    return softmax
+
+
+def _join(*parts: _Softmax) -> _Softmax:
+    return _merge(_Softmax(*map(torch.stack, zip(*parts, strict=True))))
+
+
 @inference
 def sparse_attention(
-    q: Tensor,
+    q: Tensor | tuple[Tensor, Tensor],
     *sources: Selected | Window,
     scale: float | None = None,
     softcap: float = 0.0,
     sink: Tensor | None = None,
+    gate: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
     out_lse: Tensor | None = None,
+    out_max: Tensor | None = None,
 ) -> Tensor:
     """`cute_topk.sparse_attention`, without its checks."""
-    count, heads, dim = q.shape
+    parts = [part for part in split_pair(q) if part is not None]
+    (count, heads, _), dim = parts[0].shape, sum(part.shape[2] for part in parts)
     scale = dim**-0.5 if scale is None else scale
-    out = q.new_empty(count, heads, value_width(sources[0].cache)) if out is None else out
+    out = parts[0].new_empty(count, heads, value_width(sources[0].cache)) if out is None else out
     if count == 0:
         return out
-    every_token = torch.arange(count, device=q.device)
-    per_position = heads + max(source.cache.key.shape[2] for source in sources) * dim
+    every_token = torch.arange(count, device=out.device)
+    per_position = heads + max(source.cache._keys.shape[2] for source in sources) * dim
     piece = min(PIECE_POSITIONS, max(1, *(_longest(source, every_token) for source in sources)))
     # Matrix products round differently at different batch sizes, so an invariant call takes its tokens one by one.
     step = 1 if batch_invariant else max(1, PIECE_ELEMENTS // (piece * per_position + heads * dim))
     for tokens in every_token.split(step):
-        queries = q[tokens].double()
-        zeros = queries.new_zeros(len(tokens), *out.shape[1:])
-        softmax = _Softmax(zeros[..., :1] - torch.inf, zeros[..., :1], zeros)
-        for source in sources:
-            for positions in _positions(source, tokens):
-                page, offset, valid = _locate(source, positions, tokens, count)
-                part = _attend(queries, *read_rows(source.cache, page, offset), valid, scale, softcap)
-                softmax = _merge(_Softmax(*map(torch.stack, zip(softmax, part, strict=True))))
+        queries = torch.cat([part[tokens] for part in parts], 2).double()
+        softmax = _join(*(_attend_source(queries, source, tokens, count, scale, softcap) for source in sources))
         result, lse = softmax.finish(sink)
-        out[tokens] = result.to(out.dtype)
-        if out_lse is not None:
-            out_lse[tokens] = lse.float()
+        out[tokens] = (result if gate is None else result * gate[tokens].double().sigmoid()).to(out.dtype)
+        for target, statistic in ((out_lse, lse), (out_max, softmax.row_max[..., 0])):
+            if target is not None:
+                target[tokens] = statistic.float()
     return out

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.formats import E2M1_MAX, E4M3_MAX, FORMATS, SMALLEST_AMAX, SMALLEST_E4M3, Field, Format, Segment
-from ..sources import KVCache
+from ..sources import KVCache, split_pair, value_width
 from .modes import inference
 
 E4M3 = torch.float8_e4m3fn
@@ -45,11 +45,11 @@ def _read_plain(rows: Tensor, scale: Tensor | None, page: Tensor, offset: Tensor
 def read_rows(cache: KVCache, page: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
     """K and V of rows that exist, as float32 `[*page.shape, kv_heads, channels]`."""
     if cache.format == "plain":
-        key = _read_plain(cache.key, cache.key_scale, page, offset)
-        return key, key[..., : cache.value_dim] if cache.value is None else _read_plain(cache.value, cache.value_scale, page, offset)
+        key = torch.cat([_read_plain(rows, cache.key_scale, page, offset) for rows in split_pair(cache.key) if rows is not None], -1)
+        return key, key[..., : value_width(cache)] if cache.value is None else _read_plain(cache.value, cache.value_scale, page, offset)
     format, parts = FORMATS[cache.format], []
     for segment in format.segments:
-        data, *scales = (_to_floats(field_bytes(cache.key, format, field)[page, offset], field.dtype) for field in segment if field)
+        data, *scales = (_to_floats(field_bytes(cache._keys, format, field)[page, offset], field.dtype) for field in segment if field)
         parts.append((data.unflatten(-1, (-1, segment.group)) * scales[0][..., None]).flatten(-2) if scales else data)
     key = torch.cat(parts, -1)[..., None, :]
     return key, key[..., : format.value_dim]
@@ -115,7 +115,7 @@ def append_kv(cache: KVCache, key: Tensor, value: Tensor | None, slots: Tensor) 
 
 
 def _append_piece(cache: KVCache, key: Tensor, value: Tensor | None, slots: Tensor) -> None:
-    pages, page_size = cache.key.shape[:2]
+    pages, page_size = cache._keys.shape[:2]
     written = (slots >= 0) & (slots < pages * page_size)
     if not written.any():
         return
@@ -123,10 +123,12 @@ def _append_piece(cache: KVCache, key: Tensor, value: Tensor | None, slots: Tens
     if format := FORMATS.get(cache.format):
         for channels, segment in format.by_channels.items():
             for field, packed in zip(filter(None, segment), _pack(key[written, 0, channels.start : channels.stop], segment), strict=True):
-                field_bytes(cache.key, format, field)[page, offset] = packed.view(torch.uint8)
+                field_bytes(cache._keys, format, field)[page, offset] = packed.view(torch.uint8)
         for byte in format.padding:
-            field_bytes(cache.key, format, byte)[page, offset] = 0
+            field_bytes(cache._keys, format, byte)[page, offset] = 0
         return
-    for rows, new, scale in ((cache.key, key, cache.key_scale), (cache.value, value, cache.value_scale)):
-        if rows is not None and new is not None:
+    (first, rest), split = split_pair(cache.key), cache._keys.shape[3]
+    targets = (first, key[..., :split], cache.key_scale), (rest, key[..., split:], None), (cache.value, value, cache.value_scale)
+    for rows, new, scale in targets:
+        if rows is not None and new is not None and rows.numel():
             rows.view(torch.uint8)[page, offset] = _quantise(new[written], scale, rows.dtype).view(torch.uint8)

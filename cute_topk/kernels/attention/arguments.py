@@ -41,6 +41,9 @@ class Source(NamedTuple):
     kv_heads: I32
     key_scale: Scales
     value_scale: Scales  # the same as `key_scale` if the values have no tensor of their own
+    key_rest: PagedTensor  # the channels from `Storage.key_split` on
+    index_head_stride: I64  # bytes from one KV head's list to the next, and likewise its count; 0 where they share one
+    count_head_stride: I64
 
 
 class Arguments(NamedTuple):
@@ -58,6 +61,10 @@ class Arguments(NamedTuple):
     second: Source
     sink: Floats
     lse: HeadTensor  # float32; address 0: not wanted
+    query_rest: HeadTensor  # the channels from `query_split` on
+    query_split: I32  # `dim` if the query is one tensor
+    gate: HeadTensor  # address 0: none
+    max: HeadTensor  # float32, for each head's largest score; address 0: not wanted
 
 
 @dataclass(frozen=True)
