@@ -9,7 +9,28 @@ import torch
 from cute_topk import Window, append_kv, jit, reference, sparse_attention
 
 from ..jit.processes import run_python
-from .problems import BF16, F16, FP8, INT8, INT32, INT_MAX, INT_MIN, MLA, V4, V32, Kind, assert_near, dense_attention, fill, grouped
+from .problems import (
+    BF16,
+    E2M1,
+    F16,
+    FP4,
+    FP8,
+    INT8,
+    INT32,
+    INT_MAX,
+    INT_MIN,
+    MLA,
+    NO_ROPE,
+    QUANTISED,
+    V4,
+    V32,
+    V41,
+    Kind,
+    assert_near,
+    dense_attention,
+    fill,
+    grouped,
+)
 
 CASES = {
     "mla": (MLA, BF16),
@@ -25,6 +46,11 @@ CASES = {
     "v32_f16": (V32, F16),
     "v4": (V4, BF16),
     "v4_f16": (V4, F16),
+    "no_rope": (NO_ROPE, BF16),
+    "v41": (V41, BF16),
+    "v41_f16": (V41, F16),
+    "fp4": (FP4, BF16),
+    "fp4_f16": (FP4, F16),
 }
 PAGES, PAGE_SIZE = 9, 7
 
@@ -35,6 +61,17 @@ def e4m3_bytes(values):
     midpoints, size = (magnitudes[1:] + magnitudes[:-1]) / 2, values.double().abs().contiguous()
     down, up = torch.searchsorted(midpoints, size), torch.searchsorted(midpoints, size, right=True)
     return (torch.where(down % 2 == 0, down, up) + 128 * values.signbit()).masked_fill(values.isnan(), 127).to(torch.uint8)
+
+
+def fp4_bytes(groups):
+    """Each row's e2m1 codes, to the nearest and ties to the even one, and then its scales. A NaN is stored as 6."""
+    scales = e4m3_bytes((groups.abs().nan_to_num(0, posinf=3.4e38).amax(2) / 6).float().clamp(2**-9, 448))
+    quotients = (groups / scales.view(FP8).double()[..., None]).float().double().flatten(1)
+    magnitudes = torch.tensor(E2M1, dtype=torch.float64, device=groups.device)
+    midpoints, size = (magnitudes[1:] + magnitudes[:-1]) / 2, quotients.abs()
+    down, up = torch.searchsorted(midpoints, size), torch.searchsorted(midpoints, size, right=True)
+    codes = (torch.where(down % 2 == 0, down, up) + 8 * quotients.signbit()).masked_fill(quotients.isnan(), 7).to(torch.uint8)
+    return torch.cat([codes[:, ::2] + 16 * codes[:, 1::2], scales], 1)
 
 
 def plain_bytes(rows, stored, scale):
@@ -56,14 +93,18 @@ def expected_bytes(cache, key, value, slots):
         for target, rows, scale in zip(stored, (key, value), (cache.key_scale, cache.value_scale), strict=False):
             target.flatten(0, 1)[slots] = plain_bytes(rows[kept], cache.key.dtype, scale)
         return stored
-    width, group = (512, 128) if cache.format == "deepseek_v32" else (448, 64)
+    width, group, scale_type = QUANTISED[cache.format]
     groups = key[kept, 0, :width].double().unflatten(1, (-1, group))
+    if scale_type == "e4m3":
+        stored[0].flatten(0, 2)[slots] = fp4_bytes(groups)
+        return stored
     amax = groups.abs().nan_to_num(0, posinf=3.4e38).amax(2).clamp_min(1e-4)
     powers = torch.tensor([2.0**exponent for exponent in range(-127, 128)], dtype=torch.float64, device=key.device)
     biased = torch.searchsorted(448 * powers, amax)
     data, rope = e4m3_bytes(groups / powers[biased][..., None]).flatten(1), key[kept, 0, width:].to(BF16).view(torch.uint8)
-    if cache.format == "deepseek_v32":
-        stored[0].view(-1, 656)[slots] = torch.cat([data, powers[biased].float().view(torch.uint8), rope], 1)
+    if cache.format != "deepseek_v4":
+        scales = powers[biased].float().view(torch.uint8) if scale_type == "f32" else biased.to(torch.uint8)
+        stored[0].flatten(0, 2)[slots] = torch.cat([data, scales, rope], 1)
     else:
         pages, place = stored[0].view(PAGES, -1), (slots // PAGE_SIZE, slots % PAGE_SIZE)
         pages[:, : PAGE_SIZE * 576].view(PAGES, PAGE_SIZE, 576)[place] = torch.cat([data, rope], 1)
@@ -117,7 +158,7 @@ def test_ties_limits_and_values_that_are_not_finite(device, case):
     check(cache, key, value, slots)
 
 
-@pytest.mark.parametrize("case", ["gqa_f16", "int8_channel", "v32", "v4"])
+@pytest.mark.parametrize("case", ["gqa_f16", "int8_channel", "v32", "v4", "v41", "fp4"])
 def test_unaligned_inputs_and_a_strided_cache(device, case):
     def unaligned(rows):
         return None if rows is None else rows.new_empty(*rows.shape[:2], rows.shape[2] + 3)[..., 1:-2].copy_(rows)
@@ -143,6 +184,14 @@ def test_attention_reads_what_was_appended(device, kind, heads):
     assert_near(out, expected, 0.06)  # e4m3 keeps three bits of mantissa
 
 
+def test_a_key_in_two_tensors(device):
+    whole, key, _, slots = prepared("mla", device)
+    pair = replace(whole, key=tuple(part.clone() for part in whole.key.split(512, 3)))
+    check(whole, key, None, slots)
+    append_kv(pair, key, None, slots)
+    assert torch.equal(torch.cat(pair.key, 3), whole.key)
+
+
 @pytest.mark.large
 def test_many_tokens_and_far_pages(device):
     pool = torch.empty(70_000, 32_768, dtype=BF16, device=device)
@@ -160,7 +209,7 @@ def test_no_tokens_and_no_pages(device):
     assert torch.equal(cache.key, before[0]) and torch.equal(key, before[1])
 
 
-@pytest.mark.parametrize("case", ["int8_channel", "fp8_channel", "v32", "v4_f16"])
+@pytest.mark.parametrize("case", ["int8_channel", "fp8_channel", "v32", "v4_f16", "v41", "fp4"])
 def test_the_reference_gives_the_same_bits_on_the_gpu(gpu, case):
     cache, key, value, slots = prepared(case, gpu)
     expected = expected_bytes(cache, key, value, slots)

@@ -19,6 +19,12 @@ NARROW = Model(20, (grouped(1, 64),), F16)  # fewer columns of values than warps
 KERNELS = [
     *(("v32_h64", heads) for heads in (8, 16, 32, 64)),
     *(("v4_h64", heads) for heads in (8, 16, 32, 64)),
+    *(("v41_fp4_h64", heads) for heads in (8, 16, 32, 64)),
+    *(("no_rope_h64", heads) for heads in (16, 64)),
+    *(("v41_h64", heads) for heads in (8, 64)),
+    ("fp4_v4_f16", 8),
+    ("mixed_formats", 8),
+    ("pair_h64", 16),
     ("mla_h128", 32),
     ("gqa_fp8", 16),
     ("gqa_int8_f16", 8),
@@ -66,6 +72,24 @@ def test_a_maximum_that_rises_in_every_tile(gpu, model, heads):
     problem.check()
 
 
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize(("model", "heads"), KERNELS)
+def test_a_gate_the_largest_score_and_a_query_in_two_tensors(gpu, model, heads):
+    problem = Problem(model, gpu, 3, k=200)
+    problem.change(counts=torch.tensor([200, 3, 0], device=gpu))
+    problem.check_max(gate=problem.random_gate())
+    problem.check_query_pair(problem.q.shape[2] - 24)
+
+
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize(("model", "heads"), [("v41_fp4_h64", 8), ("v41_fp4_h64", 64), ("fp4_v4_f16", 8), ("mixed_formats", 8)])
+def test_unlike_sources_of_which_either_may_be_empty(gpu, model, heads):
+    problem = Problem(model, gpu, 3, k=130)
+    counts = torch.tensor([[0, 130, 1], [130, 0, 1]], device=gpu)
+    problem.sources = [replace(source, counts=own) for source, own in zip(problem.sources, counts, strict=True)]
+    problem.check()
+
+
 def choose(model, tokens, positions=2048, batch_invariant=False):
     shape = signature_of(MODELS[model])._shape()
     return dispatch.choose(shape, H100, tokens, (positions,) * len(shape.sources), aligned=True, batch_invariant=batch_invariant)
@@ -83,6 +107,11 @@ def test_a_batch_invariant_choice_ignores_the_batch(model):
     choices = [choose(model, tokens, k, batch_invariant=True) for tokens, k in itertools.product((1, 50, 70_000), (64, 4096))]
     assert len({(choice.config, choice.cluster) for choice in choices}) == 1
     assert all(choice.grid_y <= 65535 and choice.grid_x % choice.cluster == 0 for choice in choices)
+
+
+@pytest.mark.parametrize("model", ["no_rope_h64", "v41_h64", "v41_fp4_h64", "pair_h64", "mixed_formats"])
+def test_it_takes_small_batches_of_every_mla_cache(model):
+    assert isinstance(choose(model, 4).config, decode.DecodeConfig)
 
 
 def test_what_it_cannot_serve_is_left_to_others():

@@ -9,7 +9,7 @@ from cute_topk.kernels.attention.wide import config as wide
 
 from .problems import F16, Kind, Model, Problem, integers
 
-RAGGED = Model(72, (Kind(dim=512),) * 2, F16)  # a second block with few heads, no RoPE channels, two sources
+RAGGED = Model(72, (Kind(dim=512), Kind(dim=512, split=200)), F16)  # a second block with few heads, no RoPE channels, two sources
 
 
 @pytest.fixture(params=[1, 2, 3, 4], ids=["three_blocks", "cluster2", "cluster3", "cluster4"])
@@ -30,7 +30,7 @@ def wide_only(request, monkeypatch, gpu):
 
 
 pytestmark = pytest.mark.usefixtures("wide_only")
-every_model = pytest.mark.parametrize("model", ["mla_h128", pytest.param(RAGGED, id="ragged")])
+every_model = pytest.mark.parametrize("model", ["mla_h128", "pair_h64", pytest.param(RAGGED, id="ragged")])
 
 
 @every_model
@@ -69,7 +69,18 @@ def test_nan_stays_in_the_tokens_that_select_it(gpu, model):
     indices = integers(-100, 448, 9, 200, device=gpu)
     problem.change(indices=indices)
     clean, _ = problem.check()
-    problem.filled[0].cache.key[7].view(torch.uint8).fill_(255)
+    key = problem.filled[0].cache.key
+    (key[1] if isinstance(key, tuple) else key)[7].view(torch.uint8).fill_(255)
     indices[:3, 100:] = 7 * 64
     out, _ = problem.run()
     assert out[:3].isnan().all() and torch.equal(out[3:], clean[3:])
+
+
+@every_model
+def test_a_gate_the_largest_score_and_a_query_in_two_tensors(gpu, model):
+    problem = Problem(model, gpu, 5, k=200)
+    problem.change(counts=torch.tensor([200, 3, 0, 128, 200], device=gpu))
+    problem.check_max(gate=problem.random_gate())
+    problem.check_max(scale=-0.05)
+    problem.check_query_pair(problem.q.shape[2] - 64)
+    problem.check_query_pair(40)

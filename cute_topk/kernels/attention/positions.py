@@ -1,4 +1,4 @@
-"""Finds the cache rows that a token attends to. It trusts no value that it reads on the device.
+"""Finds a token's query and the cache rows that it attends to. It trusts no value that it reads on the device.
 
 A token's *entries* in a source are numbered from 0: a window's positions in order, or `span` positions for each index.
 An entry becomes an address in three steps. The first two each end in a load whose result they do not touch, so a
@@ -9,15 +9,15 @@ pipeline can run each step a tile ahead of the next and never wait:
     if is_present(entries, place): row_address(source.keys, place, kv_head)
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from ..common.paging import Place, table_row
-from ..contract import Divisor
-from ..primitives.arithmetic import INT_MAX, clamp, divisor, fast_divmod, in_range, minimum, shift_right, to_u64, where
+from ..common.paging import Place, head_address, table_row
+from ..contract import Divisor, PerRow
+from ..primitives.arithmetic import INT_MAX, clamp, divisor, fast_divmod, in_range, minimum, shift_right, to_u64, where, where_record
 from ..primitives.memory import load_if, load_per_row
-from .arguments import Source
+from .arguments import Arguments, Source
 
 
 class Entries(NamedTuple):
@@ -39,7 +39,7 @@ def _saturating_mul(a: Int32, b: Int32) -> Int32:
     return Int32(minimum(to_u64(a) * to_u64(b), Int64(INT_MAX)))
 
 
-def find_list(source: Source, token: Int32) -> Entries:
+def find_list(source: Source, token: Int32, kv_head: Any = 0) -> Entries:
     """Fill in the fields that need no load, which is enough for `load_index`. `find_bounds` adds the rest."""
     selected = source.indices != 0
     span = divisor(where(source.indices != 0, source.span, 1))
@@ -47,7 +47,7 @@ def find_list(source: Source, token: Int32) -> Entries:
         count=Int32(0),
         start=Int32(0),
         limit=Int32(0),
-        indices=source.indices + to_u64(token) * source.index_stride,
+        indices=source.indices + to_u64(token) * source.index_stride + to_u64(kv_head) * source.index_head_stride,
         k=where(selected, source.k, 0),
         table=Int64(0),
         pages=source.pages,
@@ -57,11 +57,11 @@ def find_list(source: Source, token: Int32) -> Entries:
 
 
 @cute.jit
-def _load_bounds(source: Source, token: Int32) -> tuple[Int32, Int32, Int32]:
+def _load_bounds(source: Source, token: Int32, kv_head: Int32) -> tuple[Int32, Int32, Int32]:
     """Load the token's count of indices, its start and its end. Those that the caller did not give limit nothing."""
     count, start, end = source.k, Int32(0), Int32(INT_MAX)
     if source.counts.address | source.ends.address != 0:  # `starts` never comes without `ends`
-        count = load_per_row(source.counts, token, count)
+        count = load_per_row(PerRow(source.counts.address + to_u64(kv_head) * source.count_head_stride, source.counts.step), token, count)
         start = load_per_row(source.starts, token)
         end = load_per_row(source.ends, token, end)
     return count, start, end
@@ -76,10 +76,10 @@ def find_table_row(source: Source, token: Int32) -> tuple[Int64, Int32]:
     return address, reachable
 
 
-def find_bounds(entries: Entries, source: Source, token: Int32) -> Entries:
+def find_bounds(entries: Entries, source: Source, token: Int32, kv_head: Any = 0) -> Entries:
     """Complete what `find_list` gave, by loading whichever of the token's count, bounds and request the caller passed."""
     selected = source.indices != 0
-    index_count, start, end = _load_bounds(source, token)
+    index_count, start, end = _load_bounds(source, token, Int32(kv_head))
     table, reachable = find_table_row(source, token)
     limit = clamp(end, 0, _saturating_mul(reachable, source.page_size))
     start = where(selected, 0, clamp(start, 0, limit))
@@ -87,9 +87,9 @@ def find_bounds(entries: Entries, source: Source, token: Int32) -> Entries:
     return entries._replace(count=count, start=start, limit=limit, table=table)
 
 
-def find_entries(source: Source, token: Int32) -> Entries:
+def find_entries(source: Source, token: Int32, kv_head: Any = 0) -> Entries:
     """Describe a token's entries in one step. An absent source has none."""
-    return find_bounds(find_list(source, token), source, token)
+    return find_bounds(find_list(source, token, kv_head), source, token, kv_head)
 
 
 def count_tiles(entries: Entries, tile_size: int) -> Int32:
@@ -115,3 +115,10 @@ def load_place(entries: Entries, entry: Int32, index: Int32) -> Place:
 def is_present(entries: Entries, place: Place) -> Boolean:
     """Tell whether an entry selects a row of the cache. Padding, masked positions and invalid pages do not."""
     return in_range(place.page, entries.pages)
+
+
+def query_address(arguments: Arguments, token: Int32, head: Int32, channel: Int32) -> Int64:
+    """Return the address of a channel of the query, in whichever of its two tensors holds it."""
+    in_first = channel < arguments.query_split
+    tensor = where_record(in_first, arguments.query, arguments.query_rest)
+    return head_address(tensor, token, head) + to_u64(where(in_first, channel, channel - arguments.query_split) * 2)

@@ -3,15 +3,17 @@
 Logits are in base 2. A head's state is `row_max`, which no logit so far exceeds by much, and `row_sum`, the sum of 2^(logit - row_max).
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, Int64
 
-from ..common.lse import natural_lse, normaliser
+from ..common.lse import LN_2, LOWEST, natural_lse, normaliser
 from ..common.paging import head_address
-from ..primitives.arithmetic import LOG2_E, rcp, tanh, where
-from ..primitives.memory import store
+from ..primitives.arithmetic import LOG2_E, exp2, rcp, tanh, where
+from ..primitives.convert import unpack
+from ..primitives.memory import load_words_if, store
 from ..primitives.threads import reduce_lanes
 from .arguments import Arguments
 
@@ -53,3 +55,20 @@ def output_scale(row_max: Float32, row_sum: Float32, sink: Float32) -> Float32:
 def store_lse(arguments: Arguments, token: Int32, head: Int32, row_max: Float32, row_sum: Float32, when: Any) -> None:
     """Write a head's lse, if the caller asked for it."""
     store(head_address(arguments.lse, token, head), natural_lse(row_max, row_sum), when=(arguments.lse.address != 0) & when)
+
+
+def store_max(arguments: Arguments, token: Int32, head: Int32, true_max: Float32, when: Any) -> None:
+    """Write a head's largest score, if the caller asked for it. `true_max` is a base-2 logit, and `LOWEST` without any row."""
+    score = where(true_max == LOWEST, -math.inf, true_max * LN_2)
+    store(head_address(arguments.max, token, head), score, when=(arguments.max.address != 0) & when)
+
+
+def load_gate(arguments: Arguments, token: Int32, head: Int32, offset: Int64, pairs: int, when: Any) -> list[Int32]:
+    """Load so many pairs of a head's gate, from an offset in bytes."""
+    return load_words_if(when, head_address(arguments.gate, token, head) + offset, pairs)
+
+
+def gated(kind: str, values: list[Float32], gate: list[Int32]) -> list[Float32]:
+    """Multiply values by the sigmoids of as many gate values, which come in pairs."""
+    gates = [value for pair in gate for value in unpack(kind, pair)]
+    return [value * rcp(1.0 + exp2(own * -LOG2_E)) for value, own in zip(values, gates, strict=True)]

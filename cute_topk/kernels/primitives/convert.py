@@ -12,9 +12,9 @@ from .arithmetic import fabs, fmax, fmin, mul_rn, where
 from .asm import as_bits, as_float, compute, statement
 
 
-def prmt(low: Any, high: Any, order: int) -> Int32:
-    """Each hexadecimal digit of `order`, lowest first, picks one of the eight bytes."""
-    return compute(f"prmt.b32 $0, $1, $2, {order};", low, high)
+def prmt(low: Any, high: Any, order: Any) -> Int32:
+    """Permute bytes. Each hexadecimal digit of `order`, lowest first, picks one of the eight."""
+    return compute("prmt.b32 $0, $1, $2, $3;", low, high, order)
 
 
 def pack(kind: str, low: Any, high: Any) -> Int32:
@@ -123,3 +123,8 @@ def add_flag(test: str, mask: Int32, a: Int32, b: Int32, bit: int) -> Int32:
     """The mask, plus a bit if a PTX comparison of two float32 holds. One instruction less than by way of `set_compare`."""
     text = f"{{ .reg .pred p; setp.{test}.f32 p, $2, $3; @p add.s32 $0, $0, {bit}; }}"
     return statement(text, mask, a, b, results=[Int32], tied=1, pure=True)[0]
+
+
+def max_u16x2(a: Int32, b: Int32) -> Int32:
+    """The larger of two words' unsigned halves, half by half. Needs sm_90 or later."""
+    return compute("max.u16x2 $0, $1, $2;", a, b)

@@ -36,14 +36,14 @@ class DecodeConfig(AttentionConfig):
     program: ClassVar[str] = "cute_topk.kernels.attention.decode.kernel:decode_attention"
 
     kind: str  # of the query and the output: f16 | bf16
-    storage: Storage  # its kv_heads is always 1: the kernel is told the number at run time
+    storages: tuple[Storage, ...]  # one for each source; kv_heads is always 1: the kernel is told the number at run time
     dim: int
     value_dim: int
-    sources: int
     heads: int  # per block: 8, 16, 32 or 64
     kv_stages: int
     schedule: Schedule
     cluster: int | None = None  # `max_cluster`, if the kernel is compiled for that size alone; else each launch chooses
+    source: int = 0  # the one whose tiles the code at hand is for: see `views`
 
     @property
     def threads(self) -> int:
@@ -70,9 +70,36 @@ class DecodeConfig(AttentionConfig):
         token_bits_in_x = ((tokens - 1) >> GRID_Y_BITS).bit_length()
         return cluster * self.clusters_per_token(shape) << token_bits_in_x, ((tokens - 1) >> token_bits_in_x) + 1
 
+    @property
+    def sources(self) -> int:
+        return len(self.storages)
+
     @cached_property
+    def views(self) -> tuple["DecodeConfig", ...]:
+        """The configuration as each of the main loops sees it: one loop, or one for each source if the two are stored differently."""
+        return tuple(replace(self, source=source) for source in range(len(set(self.storages))))
+
+    @cached_property
+    def rows(self) -> tuple[Row, ...]:
+        return tuple(describe_row(storage, self.dim, self.value_dim) for storage in self.storages)
+
+    @property
     def row(self) -> Row:
-        return describe_row(self.storage, self.dim, self.value_dim)
+        return self.rows[self.source]
+
+    @property
+    def queries(self) -> tuple["DecodeConfig", ...]:
+        """The views that have a copy of the query in shared memory. The second needs its own if its keys are in another type."""
+        return self.views[: len({row.query_layout for row in self.rows})]
+
+    @property
+    def q_at(self) -> int:
+        """The offset of this view's query."""
+        return self.offsets.q + (self.views[0].q_bytes if self.source and len(self.queries) > 1 else 0)
+
+    @property
+    def logit_scales_at(self) -> int:
+        return self.offsets.logit_scales + (self.heads * 4 if self.source and len(self.queries) > 1 else 0)
 
     @property
     def octets(self) -> int:
@@ -87,7 +114,18 @@ class DecodeConfig(AttentionConfig):
     @property
     def q_in_registers(self) -> bool:
         """Whether the score warps keep the query in registers and use mma.sync, which finishes a tile sooner than wgmma."""
-        return self.has_few_heads and self.q_channels * self.heads // 64 <= MAX_Q_REGISTERS
+        return self.has_few_heads and all(view.q_channels * self.heads // 64 <= MAX_Q_REGISTERS for view in self.views)
+
+    @property
+    def releases_q_early(self) -> bool:
+        """Whether the query's shared memory is free before the first tile."""
+        return self.q_in_registers and len(self.queries) == 1
+
+    @property
+    def has_strided_columns(self) -> bool:
+        """Whether a value warp's columns lie 64 channels apart. One wgmma takes one type, so rows of two types need that."""
+        mixed, fine = any(len(row.values) > 1 for row in self.rows), any(row.has_fine_scales for row in self.rows)
+        return not self.has_few_heads and (mixed or not fine)
 
     def needs_residual(self, segment: RowSegment) -> bool:
         """Tell whether a float16 query is rounded for these keys, to bfloat16 or by channel scales.
@@ -105,6 +143,22 @@ class DecodeConfig(AttentionConfig):
     def q_pitch(self) -> int:
         """The bytes between groups of 8 channels. The padding keeps the stores of one head's channels in different banks."""
         return self.heads * 16 + 16
+
+    @property
+    def q_bytes(self) -> int:
+        return self.q_channels // 8 * self.q_pitch
+
+    @property
+    def kv_stage_bytes(self) -> int:
+        return TILE * max(row.stride for row in self.rows)
+
+    @property
+    def p_stage_bytes(self) -> int:
+        return max(len(row.values) for row in self.rows) * self.p_bytes
+
+    @property
+    def ratio_stage_bytes(self) -> int:
+        return max(row.scale_count * row.ratio_pitch for row in self.rows)
 
     @property
     def p_bytes(self) -> int:
@@ -142,15 +196,14 @@ class DecodeConfig(AttentionConfig):
     @cached_property
     def offsets(self) -> SmemLayout:
         """The layout of shared memory. The tables with an entry per head hold float32, and softmax.py explains them."""
-        row = self.row
         per_head = self.heads * 4
         return SmemLayout(
-            p=P_STAGES * len(row.values) * self.p_bytes,  # [P stage][type among the values][8 rows][head][8]
-            scale_ratios=P_STAGES * row.scale_count * TILE * 2,  # [P stage][scale group][row] in f16: a scale over its row's power of two
-            kv=self.kv_stages * TILE * row.stride,  # [KV stage][row]
-            q=max(self.q_channels // 8 * self.q_pitch, self.merge_offsets.end),  # [8 channels][head][8], and later `merge_offsets`
-            key_scales=self.dim * 4 * row.has_channel_scales,  # [channel]
-            logit_scales=per_head,  # what turns a score into a base-2 logit
+            p=P_STAGES * self.p_stage_bytes,  # [P stage][type among the values][8 rows][head][8]
+            scale_ratios=P_STAGES * self.ratio_stage_bytes,  # [P stage][scale group][row] in f16: a scale over its row's power of two
+            kv=self.kv_stages * self.kv_stage_bytes,  # [KV stage][row]
+            q=max(sum(view.q_bytes for view in self.queries), self.merge_offsets.end),  # [8 channels][head][8]; later `merge_offsets`
+            key_scales=self.dim * 4 * self.rows[0].has_channel_scales,  # [channel]
+            logit_scales=len(self.queries) * per_head,  # what turns a score into a base-2 logit
             row_max=per_head,  # the logit whose P is 1
             shifts=per_head,  # in exact mode, what is added to `row_max` for that
             sinks=per_head,  # as base-2 logits
@@ -172,11 +225,16 @@ class DecodeConfig(AttentionConfig):
 
 
 def _applies(shape: Shape) -> bool:
-    storage = shape.sources[0]
-    if shape.dim not in DIMS or shape.value_dim not in VALUE_DIMS or any(source != storage for source in shape.sources):
+    if shape.dim not in DIMS or shape.value_dim not in VALUE_DIMS or len({source.kv_heads for source in shape.sources}) > 1:
         return False
-    # The keys' channel scales are folded into the query, so it can serve only one cache that has them.
-    return supports(storage) and (len(shape.sources) == 1 or not storage.has_channel_scales)
+    # The values' channel scales are applied once, at the end, so a cache that has them must be the only one.
+    return all(supports(source) and (len(shape.sources) == 1 or not source.has_channel_scales) for source in shape.sources)
+
+
+def _can_be_built(config: DecodeConfig, limits: Limits) -> bool:
+    """One load of e2m1 values gives a warp two neighbouring columns."""
+    nibbles = any(row.values[0].dtype == "e2m1" for row in config.rows)
+    return (limits.wgmma or config.q_in_registers) and not (nibbles and config.has_strided_columns)
 
 
 @lru_cache(maxsize=256)
@@ -184,12 +242,12 @@ def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
     """List one kernel for each number of heads per block, up to the first that holds all the query heads of a KV head."""
     if limits.arch not in GENERATIONS or not _applies(shape):
         return ()
-    storage = replace(shape.sources[0], kv_heads=1)
+    storages = tuple(replace(source, kv_heads=1) for source in shape.sources)
     group_heads = shape.heads // shape.sources[0].kv_heads
     found = []
     for heads, (schedule, _) in GENERATIONS[limits.arch].blocks.items():
         for stages in KV_STAGES:
-            config = DecodeConfig(KINDS[shape.dtype], storage, shape.dim, shape.value_dim, len(shape.sources), heads, stages, schedule)
+            config = DecodeConfig(KINDS[shape.dtype], storages, shape.dim, shape.value_dim, heads, stages, schedule)
             if config.smem_bytes <= limits.block_smem_bytes:
                 found.append(config)
                 break
@@ -197,7 +255,7 @@ def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
             break
     if found and group_heads <= FIXED_CLUSTER_HEADS:
         found.append(replace(found[0], cluster=found[0].max_cluster))
-    return tuple(config for config in found if limits.wgmma or config.q_in_registers)
+    return tuple(config for config in found if _can_be_built(config, limits))
 
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
@@ -216,7 +274,8 @@ def estimate(generation: Generation, config: DecodeConfig, shape: Shape, device:
     """Estimate a call's microseconds. The tiles take as long as the slowest of three allows: a block, a GPC's link, and the memory."""
     _, costs = generation.blocks[config.heads]
     tiles = sum(max(1, round(count / TILE)) for count in work.positions)  # a few positions past a whole tile are most often padding
-    tile_bytes = TILE * sum(config.row.pieces)
+    sizes = [(max(1, count), sum(row.pieces)) for count, row in zip(work.positions, config.rows, strict=True)]
+    tile_bytes = TILE * sum(count * size for count, size in sizes) / sum(count for count, _ in sizes)
     clusters = work.tokens * config.clusters_per_token(shape)
     per_tile = max(costs.tile * (1 + (config.dim + config.value_dim) / MLA_CHANNELS) / 2, tile_bytes / generation.sm_bytes_per_us)
     overhead = costs.overhead + PER_BLOCK * cluster - FIXED_CLUSTER_GAIN * (config.cluster is not None)

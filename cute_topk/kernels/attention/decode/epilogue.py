@@ -33,6 +33,7 @@ from ...primitives.convert import pack, unpack
 from ...primitives.memory import load, load_words, store
 from ...primitives.threads import bar_arrive, bar_sync, lane, reduce_lanes, thread
 from ..arguments import Arguments
+from ..softmax import gated, load_gate, store_max
 from .config import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .pipeline import MERGE_WEIGHTS_READY, SCORE_SYNC, WorkTile, blocks_in_cluster, find_token, find_work_tile, smem_at, work_head_address
 
@@ -87,11 +88,13 @@ def merge_stats(config: DecodeConfig, arguments: Arguments, head: Int32, row_sum
         _send_stats(config, head, row_max, row_sum, full)
         mbarrier_arrive_expect_tx(full, size * (config.heads * 8), when=thread() == WARPGROUP)
         mbarrier_wait(full, 0, "cluster")
-    lse_head, owns_head, lse = _store_merge_weights(config)
+    own_head, owns_head, merged_max, lse = _store_merge_weights(config)
     bar_arrive(MERGE_WEIGHTS_READY, 3 * WARPGROUP)
-    if (arguments.lse.address != 0) & (cluster_rank() == 0):
+    if (arguments.lse.address | arguments.max.address != 0) & (cluster_rank() == 0):
         work = find_work_tile(config, arguments, find_token(arguments))
-        store(work_head_address(arguments.lse, work, lse_head), lse, when=owns_head & (lse_head < work.heads))
+        writes = owns_head & (own_head < work.heads)
+        store(work_head_address(arguments.lse, work, own_head), lse, when=writes & (arguments.lse.address != 0))
+        store_max(arguments, work.token, work.first_head + own_head, merged_max, writes)
 
 
 def _send_stats(config: DecodeConfig, head: Int32, row_max: Float32, row_sum: Float32, full: Int32) -> None:
@@ -102,8 +105,8 @@ def _send_stats(config: DecodeConfig, head: Int32, row_max: Float32, row_sum: Fl
         st_async(mapa(_stats_at(config, cluster_rank(), head), rank), mapa(full, rank), row_max, row_sum, when=peer < size)
 
 
-def _store_merge_weights(config: DecodeConfig) -> tuple[Int32, Boolean, Float32]:
-    """Compute every block's weight in every head. Returns the thread's head, whether it is that head's first thread, and its lse."""
+def _store_merge_weights(config: DecodeConfig) -> tuple[Int32, Boolean, Float32, Float32]:
+    """Compute every block's weight in every head. Returns the thread's head, whether it comes first for it, its `row_max` and its lse."""
     size = blocks_in_cluster(config)
     lanes = config.max_cluster // PEERS_PER_THREAD  # per head
     lane_group = divide(thread() & WARPGROUP - 1, lanes)
@@ -122,7 +125,7 @@ def _store_merge_weights(config: DecodeConfig) -> tuple[Int32, Boolean, Float32]
     for peer, peer_sum, acc_scale in zip(peers, sums, acc_scales, strict=True):
         target = _weight_at(config, peer, head)
         store(target, where(normalises_before_merge(config), peer_sum, 1.0) * acc_scale * inverse, when=lane_group == head)
-    return head, (lane_group == head) & (first_peer == 0), natural_lse(row_max, row_sum)
+    return head, (lane_group == head) & (first_peer == 0), row_max, natural_lse(row_max, row_sum)
 
 
 # The value warps' part
@@ -332,7 +335,24 @@ def _add_partial(config: DecodeConfig, out: OutputSlice, sender: Int32, part: li
     return [merged[i] + value * weights[i // 2] for i, value in enumerate(part)]
 
 
+@cute.jit
+def _gate_if_set(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32]) -> list[Float32]:
+    if arguments.gate.address != 0:
+        merged = _gate(config, arguments, out, merged)
+    return merged
+
+
+def _gate(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32]) -> list[Float32]:
+    """The slice's place is worked out again, which spares calls without a gate its registers."""
+    work = find_work_tile(config, arguments, find_token(arguments))
+    first = work.first_head + out.first_head
+    offset = out.target - work_head_address(arguments.out, work, out.first_head)
+    heads = [_head_of_word(config, word) for word in range(config.octets)]
+    return gated(config.kind, merged, [load_gate(arguments, work.token, first + head, offset, 1, head < out.heads)[0] for head in heads])
+
+
 def _store_output(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32]) -> None:
+    merged = _gate_if_set(config, arguments, out, merged)
     for word in range(config.octets):
         head = _head_of_word(config, word)
         store(out.target + head * arguments.out.head_stride, pack(config.kind, *merged[2 * word : 2 * word + 2]), when=head < out.heads)

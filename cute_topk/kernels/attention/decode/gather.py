@@ -18,6 +18,7 @@ from ...primitives.cluster import (
     cp_async_mbarrier_arrive,
     mbarrier_arrive_expect_tx,
     mbarrier_wait,
+    prefetch_bulk,
 )
 from ...primitives.memory import cp_async_zfill, prefetch, store
 from ...primitives.mma import fence_proxy_async
@@ -29,15 +30,18 @@ from .pipeline import (
     GATHER_SYNC,
     MBARRIERS_READY,
     NO_MORE_TILES,
+    SOURCE_SHIFT,
     PipelineState,
     WorkTile,
     barrier_at,
     blocks_in_cluster,
+    find_token,
     find_work_tile,
     kv_state,
     mask_at,
     row_at,
     warp_in_group,
+    work_head_address,
 )
 
 ALL_ROWS = 0xFFFF
@@ -66,6 +70,14 @@ def prefetch_tables(config: DecodeConfig, arguments: Arguments, token: Int32) ->
         prefetch(table + to_u64(line * 128), when=(table != 0) & (line * 32 < pages))
 
 
+@cute.jit
+def prefetch_gate(config: DecodeConfig, arguments: Arguments) -> None:
+    """Prefetch the block's heads of the caller's gate, which only the last instructions need."""
+    if (arguments.gate.address != 0) & (cluster_rank() == 0):
+        work, head = find_work_tile(config, arguments, find_token(arguments)), thread() & WARPGROUP - 1
+        prefetch_bulk(work_head_address(arguments.gate, work, head), config.value_dim * 2, when=head < work.heads)
+
+
 def gather(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
     """Copy the block's tiles of each source, and then signal `NO_MORE_TILES`.
 
@@ -74,7 +86,8 @@ def gather(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
     sources = _sources(config, arguments)
     starts = (cluster_rank() * TILE, (blocks_in_cluster(config) - 1 - cluster_rank()) * TILE)
     work = find_work_tile(config, arguments, token)
-    lists = [find_list(source, token) for source in sources]
+    kv_head = 0 if any(storage.packed for storage in config.storages) else work.kv_head
+    lists = [find_list(source, token, kv_head) for source in sources]
     pdl_wait()
     indices = [
         [load_index(entries, _lane_entry(config, start, step)) for step in (0, 1)] for entries, start in zip(lists, starts, strict=False)
@@ -83,8 +96,8 @@ def gather(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
     cluster_arrive()
     bar_sync(MBARRIERS_READY, config.threads)
     tile = Int32(0)
-    for source, entries, start, (index, next_index) in zip(sources, lists, starts, indices, strict=False):
-        tile = _gather_source(config, source, work, find_bounds(entries, source, token), start, index, next_index, tile)
+    for view, source, entries, start, (index, next_index) in zip(config.views * 2, sources, lists, starts, indices, strict=False):
+        tile = _gather_source(view, source, work, find_bounds(entries, source, token, kv_head), start, index, next_index, tile)
     _commit_stage(config, _acquire_stage(config, tile), Int32(NO_MORE_TILES), 0)
 
 
@@ -148,7 +161,7 @@ def _acquire_stage(config: DecodeConfig, tile: Int32) -> PipelineState:
 def _commit_stage(config: DecodeConfig, kv: PipelineState, mask: Int32, bulk_bytes: Int32 | int) -> None:
     """Write the warp's mask and arrive at `kv_full`, which completes when all four warps have arrived and their copies are done."""
     sync_warp()
-    store(mask_at(config, kv), mask, when=lane() == 0)
+    store(mask_at(config, kv), mask | config.source << SOURCE_SHIFT, when=lane() == 0)
     mbarrier_arrive_expect_tx(barrier_at(config.offsets.kv_full, kv), bulk_bytes, when=lane() == 0)
 
 

@@ -19,7 +19,7 @@ from ...primitives.cluster import cluster_arrive, fence_mbarrier_init, mbarrier_
 from ...primitives.threads import bar_arrive, setmaxnreg, thread
 from ..arguments import Arguments
 from .config import VALUE_WARPS, WARPGROUP, DecodeConfig
-from .gather import gather, prefetch_indices, prefetch_tables
+from .gather import gather, prefetch_gate, prefetch_indices, prefetch_tables
 from .pipeline import MBARRIERS_READY, blocks_in_cluster, find_token, find_work_tile, smem_at, wait_cluster_ready
 from .pv import accumulate
 from .query import prepare_query
@@ -46,6 +46,7 @@ def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
         setmaxnreg(registers.score, REGISTERS_AT_LAUNCH)
         cluster_arrive()
         prefetch_tables(config, arguments, find_token(arguments))
+        prefetch_gate(config, arguments)
         score(config, arguments)
     else:
         setmaxnreg(registers.value, REGISTERS_AT_LAUNCH)

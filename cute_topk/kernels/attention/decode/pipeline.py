@@ -6,16 +6,17 @@ and its P in a ring of P stages, guarded by `p_full` and `p_empty`. A KV stage w
 
 from typing import Any, NamedTuple
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ...common.paging import head_address
 from ...contract import HeadTensor
 from ...primitives.arithmetic import bfind, divide, divide_small, minimum, shift_right
+from ...primitives.asm import statement
 from ...primitives.cluster import cluster_id, cluster_size, cluster_wait, mbarrier_wait
 from ...primitives.memory import load, load_words, smem_base
 from ...primitives.threads import lane
 from ..arguments import Arguments
-from .config import GRID_Y_BITS, P_STAGES, TILE, DecodeConfig
+from .config import GRID_Y_BITS, P_STAGES, DecodeConfig
 
 # Named barriers.
 MBARRIERS_READY = 1  # score warps -> all others
@@ -24,6 +25,7 @@ GATHER_SYNC, SCORE_SYNC, VALUE_SYNC = 3, 4, 5  # within one role
 MERGE_WEIGHTS_READY = 6  # score warps -> value warps
 
 NO_MORE_TILES = -1
+SOURCE_SHIFT = 16  # where two sources are stored differently, a mask has its source's number above its 16 rows
 
 
 class WorkTile(NamedTuple):
@@ -48,7 +50,7 @@ class PipelineState(NamedTuple):
 @cute.jit
 def find_token(arguments: Arguments) -> Int32:
     """Find the cluster's token, by inverting `DecodeConfig.grid`. Clusters past the last token repeat it."""
-    token = Int32(cute.arch.block_idx()[1])
+    token = statement("mov.u32 $0, %ctaid.y;", results=[Int32])[0]  # read anew: kept from an earlier call, ptxas would spill it
     if arguments.tokens > 1 << GRID_Y_BITS:
         bits = _token_bits_in_x(arguments)
         token = minimum(token << bits | cluster_id() & (Int32(1) << bits) - 1, arguments.tokens - 1)
@@ -107,6 +109,11 @@ def wait_kv_full(config: DecodeConfig, tile: Int32) -> Int32:
     return load(mask_at(config, kv))
 
 
+def is_own_tile(config: DecodeConfig, mask: Int32) -> Boolean:
+    """Tell whether a mask is that of a tile for this view's main loop."""
+    return mask != NO_MORE_TILES if len(config.views) == 1 else mask >> SOURCE_SHIFT == config.source
+
+
 @cute.jit
 def wait_cluster_ready(config: DecodeConfig) -> None:
     """Wait until the other blocks' mbarriers exist. Each thread calls it once."""
@@ -131,16 +138,16 @@ def mask_at(config: DecodeConfig, kv: PipelineState) -> Int32:
 
 
 def row_at(config: DecodeConfig, kv: PipelineState, row: Any) -> Int32:
-    return smem_at(config.offsets.kv + (kv.stage * TILE + row) * config.row.stride)
+    return smem_at(config.offsets.kv + kv.stage * config.kv_stage_bytes + row * config.row.stride)
 
 
 def p_at(config: DecodeConfig, state: PipelineState) -> Int32:
-    return smem_at(config.offsets.p + state.stage * (len(config.row.values) * config.p_bytes))
+    return smem_at(config.offsets.p + state.stage * config.p_stage_bytes)
 
 
 def scale_ratios_at(config: DecodeConfig, state: PipelineState, group: Any, pair: Any) -> Int32:
     """Return the address of a group's ratios for rows 2 pair and 2 pair + 1 of every eight. One thread of P @ V needs just these."""
-    return smem_at(config.offsets.scale_ratios + (state.stage * config.row.scale_count + group) * (TILE * 2) + pair * 32)
+    return smem_at(config.offsets.scale_ratios + state.stage * config.ratio_stage_bytes + group * config.row.ratio_pitch + pair * 32)
 
 
 def acc_scales_at(config: DecodeConfig, state: PipelineState) -> Int32:

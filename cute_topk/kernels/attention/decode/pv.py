@@ -9,27 +9,30 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
-from ...primitives.arithmetic import divide, where
+from ...formats import BITS
+from ...primitives.arithmetic import where
 from ...primitives.cluster import mbarrier_arrive, mbarrier_wait
-from ...primitives.convert import WIDEN, mul_pairs, prmt
-from ...primitives.memory import load, load_words
+from ...primitives.convert import WIDEN, e2m1_to_e4m3, mul_pairs, prmt, widen_e4m3
+from ...primitives.memory import load
 from ...primitives.mma import ldmatrix, scale_rows
 from ...primitives.threads import lane, shfl_xor, sync_warp, thread
 from ..arguments import Arguments
+from .channel_order import reorder_channels
 from .config import TILE, VALUE_WARPS, DecodeConfig
 from .epilogue import Column, assign_ownership, merge_o, normalises_before_merge, plan_merge, wait_recv_empty
 from .pipeline import (
-    NO_MORE_TILES,
     PipelineState,
     WorkTile,
     acc_scales_at,
     barrier_at,
+    find_token,
+    find_work_tile,
+    is_own_tile,
     kv_state,
     load_per_head,
     p_at,
     p_state,
     row_at,
-    scale_ratios_at,
     smem_at,
     wait_cluster_ready,
     wait_kv_full,
@@ -37,6 +40,7 @@ from .pipeline import (
 from .qk import AFragment, SmemB, Step, gemm_mma_sync, gemm_wgmma, load_b_fragments
 from .query import load_channel_scale
 from .row import RowSegment
+from .scales import load_value_ratios
 
 EARLY_LOADS = 8  # loads of V, four registers each, that mma.sync leaves room to issue before P is ready
 
@@ -48,41 +52,54 @@ def accumulate(config: DecodeConfig, arguments: Arguments, work: WorkTile) -> No
     Only the last 64 channels may be of another type than the first. The warps that hold them, `is_last`, get a loop of their own.
     """
     warp = cute.arch.make_warp_uniform(thread() >> 5 & VALUE_WARPS - 1)
-    usual, last = _column_segments(config, 0), _column_segments(config, VALUE_WARPS - 1)
+    final_view = config.views[-1]
+    usual, last = ([_column_segments(view, number) for view in config.views] for number in (0, VALUE_WARPS - 1))
     is_last = warp >= (4 if const_expr(config.schedule.pv_batch) else VALUE_WARPS - 1)
-    columns = _describe_columns(config, warp, is_last)
+    columns = _describe_columns(final_view, warp, is_last)
     ownership = assign_ownership(config)
     if const_expr(config.has_few_heads):  # planned now, the merge costs registers and no time
         plan = plan_merge(config, arguments, work, ownership, columns)
     wait_cluster_ready(config)
-    if const_expr(config.q_in_registers):
+    if const_expr(config.releases_q_early):
         wait_recv_empty(config)
-    acc_o = cute.make_rmem_tensor(len(usual) * config.heads // 2, Float32)  # one accumulator after another, a column each
+    acc_o = cute.make_rmem_tensor(len(usual[0]) * config.heads // 2, Float32)  # one accumulator after another, a column each
     tiles = Int32(0)
     if const_expr(usual == last):
-        tiles = _main_loop(config, warp, usual, acc_o)
+        tiles = _add_all_tiles(config, warp, usual, acc_o)
     elif is_last:
-        tiles = _main_loop(config, warp, last, acc_o)
+        tiles = _add_all_tiles(config, warp, last, acc_o)
     else:
-        tiles = _main_loop(config, warp, usual, acc_o)
+        tiles = _add_all_tiles(config, warp, usual, acc_o)
+    if const_expr(config.heads == 64 and config.sources > 1):  # such a main loop has no register to spare for `work`
+        work = find_work_tile(config, arguments, find_token(arguments))
     if normalises_before_merge(config) | (load(smem_at(config.offsets.exact_mode)) != 0):
         final = p_state(tiles)  # the score warps' `_commit_final_scales` fills it
         mbarrier_wait(barrier_at(config.offsets.p_full, final), final.phase)
         _rescale_o(config, final, acc_o)
     if const_expr(not config.has_few_heads):
         plan = plan_merge(config, arguments, work, ownership, columns)
-    if const_expr(not config.q_in_registers):
+    if const_expr(not config.releases_q_early):
         wait_recv_empty(config)
-    merge_o(config, arguments, work, plan, _finish_columns(config, arguments, work, columns, is_last, acc_o))
+    merge_o(config, arguments, work, plan, _finish_columns(final_view, arguments, work, columns, is_last, acc_o))
+
+
+def _add_all_tiles(config: DecodeConfig, warp: Int32, segments: list[tuple[RowSegment, ...]], acc_o: Any) -> Int32:
+    """Add up all the block's tiles in `acc_o`, and return their number. `segments` has those of the warp's columns for each view."""
+    acc_o.fill(0.0)
+    tile = Int32(0)
+    bits = [[BITS[segment.dtype] for segment in own] for own in segments]
+    bits.append([max(own, 8) for own in bits[-1]])  # `_finish_columns` knows the two usual orders
+    for view, own, before, after in zip(config.views, segments, bits, bits[1:], strict=False):
+        tile = _main_loop(view, warp, own, acc_o, tile)
+        reorder_channels(acc_o, before, after)
+    return tile
 
 
 @cute.jit
-def _main_loop(config: DecodeConfig, warp: Int32, segments: tuple[RowSegment, ...], acc_o: Any) -> Int32:
-    """Add up all the block's tiles in `acc_o`, and return their number."""
-    acc_o.fill(0.0)
-    tile = Int32(0)
+def _main_loop(config: DecodeConfig, warp: Int32, segments: tuple[RowSegment, ...], acc_o: Any, tile: Int32) -> Int32:
+    """Add the view's tiles, from this one on, and return the number of the next."""
     mask = wait_kv_full(config, tile)
-    while mask != NO_MORE_TILES:
+    while is_own_tile(config, mask):
         _pv_gemm(config, tile, warp, segments, acc_o)
         sync_warp()
         mbarrier_arrive(barrier_at(config.offsets.kv_empty, kv_state(config, tile)), when=lane() == 0)
@@ -106,11 +123,11 @@ def _rescale_o(config: DecodeConfig, state: PipelineState, acc_o: Any) -> None:
 
 
 def _warp_columns(config: DecodeConfig, warp: Any) -> list[Any]:
-    """List a warp's columns. The four warps of a wgmma need neighbouring ones. With only four columns in all, two warps repeat each."""
+    """List a warp's columns. With only four columns in all, two warps repeat each."""
     count = max(1, config.value_dim // 16 // VALUE_WARPS)
     if config.value_dim == 64:
         return [warp & 3]
-    if config.schedule.pv_batch:
+    if config.has_strided_columns:
         return [((warp >> 2) * count + i) * 4 + (warp & 3) for i in range(count)]
     return [warp * count + i for i in range(count)]
 
@@ -125,6 +142,7 @@ def _pv_gemm(config: DecodeConfig, tile: Int32, warp: Int32, segments: tuple[Row
     """Wait for a tile's P, and add its product with the warp's columns to `acc_o`.
 
     The rows' scale ratios multiply whichever operand is in registers and smaller: P for mma.sync, and the values for wgmma.
+    Fine scales differ within a warp's columns, and always multiply the values.
     """
     row = config.row
     use_wgmma = bool(config.schedule.pv_batch)
@@ -134,14 +152,21 @@ def _pv_gemm(config: DecodeConfig, tile: Int32, warp: Int32, segments: tuple[Row
     columns = _warp_columns(config, warp)
     p = SmemB(p_at(config, state), config.heads * 16, config.heads)
 
+    scales_values = bool(row.scale_group) and (use_wgmma or row.has_fine_scales)
+
     @cache
     def ratios(i: int, first_row: int) -> list[Int32]:
-        """Load the ratios of column i's scale group, for the thread's pair of rows in each eight of these 32."""
-        return load_words(scale_ratios_at(config, state, divide(columns[i] * 16, row.scale_group), lane() & 3) + first_row // 2, 4)
+        return load_value_ratios(config, state, columns[i], first_row)
+
+    @cache
+    def load_narrow(i: int, first_row: int) -> list[Int32]:
+        return ldmatrix(row_at(config, kv, first_row + lane()) + segments[i].offset(columns[i] * 16), transposed=True)
 
     def fetch_narrow(i: int, first_row: int) -> list[Int32]:
-        words = ldmatrix(row_at(config, kv, first_row + lane()) + segments[i].offset(columns[i] * 16), transposed=True)
-        return words + ratios(i - i % (row.scale_group // 64), first_row) if use_wgmma and row.scale_group else words
+        """Two columns of e2m1 share a load. Columns share their ratios as far as a group, or such a load, reaches."""
+        words = load_narrow(i - i % 2 if segments[i].dtype == "e2m1" else i, first_row)
+        sharing = max(max(row.scale_group, 32) // (64 if config.has_strided_columns else 16), 1)
+        return words + ratios(i - i % sharing, first_row) if scales_values else words
 
     def fetch_16bit(i: int, first_row: int) -> list[Int32]:
         start = row_at(config, kv, first_row + (lane() >> 4) * 8 + (lane() & 7))
@@ -154,9 +179,9 @@ def _pv_gemm(config: DecodeConfig, tile: Int32, warp: Int32, segments: tuple[Row
             if not segment.narrow:
                 steps.append(Step(i, partial(fetch_16bit, i, first_row), partial(_convert_16bit, segment, k)))
             elif first_row % 32 == 0:
-                steps.append(Step(i, partial(fetch_narrow, i, first_row), partial(_convert_narrow, segment, k)))
+                steps.append(Step(i, partial(fetch_narrow, i, first_row), partial(_convert_narrow, segment, i, k)))
 
-    if not use_wgmma:
+    if not use_wgmma and not scales_values:  # the ratios come with P
         steps[:EARLY_LOADS] = [step._replace(fetch=step.fetch().copy) for step in steps[:EARLY_LOADS]]
     _wait_p_and_rescale(config, state, acc_o)
     accs = {i: [acc_o[i * size + j] for j in range(size)] for i in range(len(segments))}
@@ -164,7 +189,7 @@ def _pv_gemm(config: DecodeConfig, tile: Int32, warp: Int32, segments: tuple[Row
         accs = gemm_wgmma(accs, steps, p, config.schedule.pv_batch)
     else:
         b = load_b_fragments(p._replace(address=p.address + row.values.index(segments[0]) * config.p_bytes), TILE)
-        if row.scale_group and segments[0].narrow:
+        if row.scale_group and segments[0].narrow and not scales_values:
             pairs = ratios(0, 0) + ratios(0, 32)
             b = [[[mul_pairs("f16", words[j], pairs[2 * k + j]) for j in (0, 1)] for words in octets] for k, octets in enumerate(b)]
         accs = gemm_mma_sync(accs, steps, b)
@@ -173,13 +198,15 @@ def _pv_gemm(config: DecodeConfig, tile: Int32, warp: Int32, segments: tuple[Row
             acc_o[i * size + j] = value
 
 
-def _convert_narrow(segment: RowSegment, k: int, fetched: list[Int32]) -> Iterator[AFragment]:
+def _convert_narrow(segment: RowSegment, column: int, k: int, fetched: list[Int32]) -> Iterator[AFragment]:
     """Widen 32 rows of a column to f16, times their ratios if those were fetched too.
 
     A word holds two channels of two rows. So rows g and g + 8 of the product are the column's channels 2 g and 2 g + 1.
+    Of e2m1 it holds four channels: an even column takes the first and the third, and the next column the others.
     """
     words, ratios = fetched[:4], fetched[4:]
-    by_channel = [WIDEN[segment.dtype](prmt(word, 0, 0x3120)) for word in words]
+    words = [prmt(word, 0, 0x3120) for word in words]
+    by_channel = [widen_e4m3(e2m1_to_e4m3(word)[column % 2]) if segment.dtype == "e2m1" else WIDEN[segment.dtype](word) for word in words]
     if ratios:
         by_channel = [[mul_pairs("f16", pair, ratio) for pair in pairs] for pairs, ratio in zip(by_channel, ratios, strict=True)]
     for skip in (0, 1):

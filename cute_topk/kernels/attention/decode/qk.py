@@ -4,8 +4,8 @@ The GEMM is acc += A @ B, A being cache bytes on their way through registers. It
 of A and converts it. mma.sync and wgmma lay out A and the accumulator alike: a thread holds rows lane / 4 and lane / 4 + 8 of its
 warp's 16, and heads 2 (lane % 4) and the next of every eight. `acc[4 octet + 2 half + i]` belongs to row `half` and head i of these.
 
-A scale that is a power of two can multiply the keys in f16. Any other would be rounded there, which large logits magnify, so it
-multiplies a float32 accumulator instead.
+A scale that is a power of two can multiply the keys in f16, and so can the e4m3 scale of e2m1 keys.
+Any other would be rounded there, which large logits magnify, so it multiplies a float32 accumulator instead.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,18 +16,17 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
 
-from ...primitives.arithmetic import fmax, rcp, where
+from ...formats import BITS
+from ...primitives.arithmetic import rcp, where
 from ...primitives.asm import as_bits, as_float, pin
-from ...primitives.convert import WIDEN, mul_pairs, pack
-from ...primitives.memory import load_words
+from ...primitives.convert import WIDEN, e2m1_to_e4m3, mul_pairs, pack
 from ...primitives.mma import ldmatrix, mma_sync, scale_rows, smem_descriptor, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
 from ...primitives.threads import lane
 from .config import DecodeConfig
 from .pipeline import PipelineState, row_at, warp_in_group
 from .row import RowSegment
+from .scales import MAGNITUDE, RowScales, fine_key_ratio
 
-EXPONENT, MAGNITUDE = 0x7F800000, 0x7FFFFFFF  # masks of a float32
-MIN_POWER = 2.0**-60  # for a row whose scales are all zero
 MIN_RATIO = 2.0**-30  # a scale that will divide is raised to this share of its row's largest, far below any rounding
 UNSCALED_GROUP = 128  # mma.sync's latency is hidden by giving each group of this many channels its own accumulator
 
@@ -123,35 +122,12 @@ def _batches(steps: Sequence[Step], starts_batch: Callable[[list[Step], Step], b
 # K @ Q^T
 
 
-class RowScales(NamedTuple):
-    """A packed row's scales, and the *row's power*: the power of two that leaves each of them a *ratio* below 2."""
-
-    groups: list[Float32]  # a scale for each group of channels
-    power: Float32
-    inverse: Float32  # of the power
-    exponent: Float32  # its base-2 logarithm
-
-
 class KeyGroup(NamedTuple):
     """Key channels that share a scale, or an accumulator if they have none."""
 
     segment: RowSegment
     channels: range
     scale: int | None  # its number in the row
-
-
-def load_row_scales(config: DecodeConfig, kv: PipelineState, half: int) -> RowScales:
-    """Load the scales of one of the thread's two rows."""
-    row = config.row
-    words = load_words(row_at(config, kv, warp_in_group() * 16 + half * 8 + (lane() >> 2)) + row.scales_at, row.scale_words)
-    bits = row.decode_scales(words)
-    power = as_bits(reduce(fmax, [as_float(value & MAGNITUDE) for value in bits], Float32(MIN_POWER))) & EXPONENT
-    return RowScales(
-        groups=[as_float(value) for value in bits],
-        power=as_float(power),
-        inverse=as_float((254 << 23) - power),
-        exponent=Float32((power >> 23) - 127),
-    )
 
 
 def qk_gemm(
@@ -163,9 +139,11 @@ def qk_gemm(
     """
     keys = row_at(config, kv, warp_in_group() * 16 + (lane() & 15)) + (lane() >> 4) * 16
     groups = list(_key_groups(config))
+    fine = config.row.has_fine_scales
     if not isinstance(query, SmemB):
-        return _qk_mma_sync(config, keys, groups, query, scales)
-    if scales and not config.row.exact_scales:
+        acc_s = _qk_mma_sync(config, keys, groups, query, scales)
+        return scale_rows(acc_s, [row.power for row in scales]) if fine else acc_s
+    if scales and not (config.row.exact_scales or fine):
         return _qk_wgmma_rescaling(config, keys, groups, query, scales, after_last_issue)
     steps = [step for group in groups for step in _key_steps(config, keys, group, 0, scales)]
     [acc_s] = gemm_wgmma({}, steps, query, config.schedule.qk_batch, after_last_issue).values()
@@ -177,8 +155,9 @@ def _qk_mma_sync(
 ) -> list[Float32]:
     """Give each group an accumulator of its own, two groups at a time, and add them up times their scales."""
     acc_s: list[Float32] = []
+    in_keys = scales if config.row.has_fine_scales else ()  # fine scales multiply the keys instead
     for pair in (groups[first : first + 2] for first in range(0, len(groups), 2)):
-        interleaved = zip_longest(*[_key_steps(config, keys, group, number, ()) for number, group in enumerate(pair)])
+        interleaved = zip_longest(*[_key_steps(config, keys, group, number, in_keys) for number, group in enumerate(pair)])
         accs = gemm_mma_sync({}, [step for steps in interleaved for step in steps if step], query)
         for number, group in enumerate(pair):
             part = accs[number] if group.scale is None else scale_rows(accs[number], [row.groups[group.scale] for row in scales])
@@ -219,9 +198,10 @@ def _away_from_zero(scale: Float32, row: RowScales) -> Float32:
 
 def _key_groups(config: DecodeConfig) -> Iterator[KeyGroup]:
     row = config.row
-    size = row.scale_group or min(UNSCALED_GROUP, config.dim // 2)
+    scale_group = 0 if row.has_fine_scales else row.scale_group
+    size = scale_group or min(UNSCALED_GROUP, config.dim // 2)
     for segment in row.keys:
-        scaled = segment.narrow and row.scale_group
+        scaled = segment.narrow and scale_group
         for start in range(segment.channels.start, segment.channels.stop, size):
             yield KeyGroup(segment, range(start, min(start + size, segment.channels.stop)), start // size if scaled else None)
 
@@ -229,21 +209,47 @@ def _key_groups(config: DecodeConfig) -> Iterator[KeyGroup]:
 def _key_steps(config: DecodeConfig, keys: Int32, group: KeyGroup, accumulator: int, scales: Sequence[RowScales]) -> list[Step]:
     """List a group's steps, each of which loads 32 bytes of 16 rows. With `scales`, the keys are multiplied by their ratio."""
     segment = group.segment
+    if config.row.has_fine_scales:
+        starts = group.channels[:: 256 // BITS[segment.dtype]]
+        return [
+            Step(accumulator, partial(_fetch_fine, config, keys, scales, start), partial(_convert_fine, segment, start)) for start in starts
+        ]
     ratios = [row.inverse if group.scale is None else row.groups[group.scale] * row.inverse for row in scales]
     ratio_pairs = [pack(segment.kind, ratio, ratio) for ratio in ratios]
 
     def scaled(a: Sequence[Int32]) -> Sequence[Int32]:
         return [mul_pairs(segment.kind, pair, ratio_pairs[i % 2]) for i, pair in enumerate(a)] if ratio_pairs else a
 
-    def widened(words: list[Int32]) -> list[Int32]:
-        upper, lower = (WIDEN[segment.dtype](word) for word in words)
-        return [upper[0], lower[0], upper[1], lower[1]]
-
     def convert(first_k: int, words: list[Int32]) -> Iterator[AFragment]:
-        for k, a in enumerate(map(scaled, [widened(words[:2]), widened(words[2:])] if segment.narrow else [words]), first_k):
+        for k, a in enumerate(
+            map(scaled, [_widened(segment.dtype, words[:2]), _widened(segment.dtype, words[2:])] if segment.narrow else [words]), first_k
+        ):
             yield AFragment(segment.kind, a, k)
             if config.needs_residual(segment):
                 yield AFragment(segment.kind, a, k + (config.dim - segment.channels.start) // 16)
 
     starts = group.channels[:: 32 if segment.narrow else 16]
     return [Step(accumulator, partial(ldmatrix, keys + segment.offset(start)), partial(convert, start // 16)) for start in starts]
+
+
+def _widened(dtype: str, words: Sequence[Int32]) -> list[Int32]:
+    """Turn four bytes of each of the thread's two rows into an A fragment."""
+    upper, lower = (WIDEN[dtype](word) for word in words)
+    return [upper[0], lower[0], upper[1], lower[1]]
+
+
+def _fetch_fine(config: DecodeConfig, keys: Int32, scales: Sequence[RowScales], start: int) -> tuple[list[Int32], list[list[Int32]]]:
+    """Load 32 bytes of 16 rows, and the two rows' ratios for each 32 channels in them."""
+    [segment] = config.row.keys
+    firsts = range(start, start + 256 // BITS[segment.dtype], 32)
+    return ldmatrix(keys + segment.offset(start)), [[fine_key_ratio(config, row, first) for row in scales] for first in firsts]
+
+
+def _convert_fine(segment: RowSegment, start: int, fetched: tuple[list[Int32], list[list[Int32]]]) -> Iterator[AFragment]:
+    words, ratios = fetched
+    by_step: list[Sequence[Int32]] = [words[:2], words[2:]]
+    if segment.dtype == "e2m1":
+        by_step = [rows for both in by_step for rows in zip(*map(e2m1_to_e4m3, both), strict=True)]
+    for step, both in enumerate(by_step):
+        a = [mul_pairs("f16", pair, ratios[step // 2][i % 2]) for i, pair in enumerate(_widened("e4m3", both))]
+        yield AFragment("f16", a, start // 16 + step)

@@ -12,10 +12,10 @@ from cutlass import Boolean, Float32, Int32
 
 from ...common.lse import LOWEST, load_sink
 from ...contract import Scales
-from ...primitives.arithmetic import LOG2_E, fmax, maximum, minimum, rcp, to_u64
+from ...primitives.arithmetic import LOG2_E, fmax, maximum, minimum, rcp, to_u64, where, where_record
 from ...primitives.asm import as_bits, as_float
 from ...primitives.cluster import cp_async_bulk, mbarrier_arrive_expect_tx, mbarrier_wait
-from ...primitives.convert import max_abs_pairs, mul_pairs, pack, unpack
+from ...primitives.convert import max_abs_pairs, mul_pairs, pack, prmt, unpack
 from ...primitives.memory import load_if, load_words, store
 from ...primitives.mma import fence_proxy_async
 from ...primitives.threads import bar_arrive, bar_sync, lane, pdl_trigger, pdl_wait, reduce_lanes, redux, thread
@@ -53,14 +53,16 @@ def prepare_query(config: DecodeConfig, arguments: Arguments, work: WorkTile) ->
 
     heads = [(tid >> 5) * config.octets + skip + (lane() >> lanes.bit_length() - 1) for skip in range(0, config.octets, 32 // lanes)]
     mbarrier_wait(smem_at(offsets.q_full))
-    loaded = [_load_head(config, minimum(head, work.heads - 1), lanes) for head in heads]
     store(smem_at(offsets.exact_mode), 0, when=tid == 0)
-    bar_sync(VALUE_SYNC, 2 * WARPGROUP)  # the query is rearranged in place, so every warp must have read its heads
-    for head, chunks in zip(heads, loaded, strict=True):
-        power, inverse = _fit_to_f16(config, chunks, lanes) if config.row.keys[0].narrow else (None, 1.0)
-        for chunk in chunks:
-            _convert_and_store(config, head, chunk, power)
-        store(smem_at(offsets.logit_scales + head * 4), scale * inverse, when=lane() & lanes - 1 == 0)
+    for view in reversed(config.queries):
+        loaded = [_load_head(view, minimum(head, work.heads - 1), lanes) for head in heads]
+        if view.source == 0:
+            bar_sync(VALUE_SYNC, 2 * WARPGROUP)  # this copy is rearranged in place, so every warp must have read its heads
+        for head, chunks in zip(heads, loaded, strict=True):
+            power, inverse = _fit_to_f16(view, chunks, lanes) if view.row.keys[0].narrow else (None, 1.0)
+            for chunk in chunks:
+                _convert_and_store(view, head, chunk, power)
+            store(smem_at(view.logit_scales_at + head * 4), scale * inverse, when=lane() & lanes - 1 == 0)
     store(smem_at(offsets.row_max + tid * 4), LOWEST, when=tid < config.heads)
     store(smem_at(offsets.shifts + tid * 4), 0.0, when=tid < config.heads)
     store(smem_at(offsets.sinks + tid * 4), sink * LOG2_E, when=tid < config.heads)
@@ -79,13 +81,16 @@ def _start_query_copy(config: DecodeConfig, arguments: Arguments, work: WorkTile
     """Start one bulk copy for each head. This many ordinary loads would hold up the gather warps' loads for a microsecond."""
     full = smem_at(config.offsets.q_full)
     size = config.dim * 2
-    head = (thread() >> 5 & 7) * config.octets + lane()
-    address = work_head_address(arguments.query, work, head)
-    wanted = (lane() < config.octets) & (head < work.heads)
+    head = (thread() >> 5 & 7) * config.octets + (lane() & 7)
+    is_rest = lane() >= 8  # the next eight lanes copy the heads' second tensor, if they have one
+    start = where(is_rest, arguments.query_split * 2, 0)
+    own_size = where(is_rest, size - start, arguments.query_split * 2)
+    address = work_head_address(where_record(is_rest, arguments.query_rest, arguments.query), work, head)
+    wanted = (lane() & ~8 < config.octets) & (head < work.heads) & (own_size > 0)
     bar_sync(MBARRIERS_READY, config.threads)
     mbarrier_arrive_expect_tx(full, work.heads * size, when=thread() == 2 * WARPGROUP)
     pdl_wait()
-    cp_async_bulk(smem_at(config.offsets.q + head * size), address, size, full, when=wanted)
+    cp_async_bulk(smem_at(config.offsets.q + head * size + start), address, own_size, full, when=wanted)
     pdl_trigger()
 
 
@@ -141,9 +146,15 @@ def _convert_and_store(config: DecodeConfig, head: Int32, chunk: Chunk, power: F
 
 
 def _store_chunk(config: DecodeConfig, head: Int32, chunk: Chunk, words: list[Int32]) -> None:
-    first = smem_at(config.offsets.q + head * 16)
+    first = smem_at(config.q_at + head * 16)
     if not chunk.segment.narrow:
         store(first + chunk.number * config.q_pitch, *words, when=chunk.valid)
+        return
+    if chunk.segment.dtype == "e2m1":
+        # Thread t gets eight neighbouring channels of 32. One product takes the even ones, and the next the odd ones.
+        pairs = [prmt(words[skip], words[skip + 1], order) for order in (0x5410, 0x7632) for skip in (0, 2)]
+        for group, pair in enumerate(pairs):
+            store(first + ((chunk.number & -4) + group) * config.q_pitch + (chunk.number & 3) * 4, pair, when=chunk.valid)
         return
     # ldmatrix gives thread t four neighbouring key bytes, which the product takes as its k = 2t, 2t + 1, 2t + 8 and 2t + 9.
     # The query's channels are permuted to match.

@@ -14,14 +14,14 @@ from ..arguments import Source
 class RowSegment(NamedTuple):
     """Neighbouring channels of one type, in a row in shared memory."""
 
-    dtype: str  # e4m3 | int8 | f16 | bf16
+    dtype: str  # e2m1 | e4m3 | int8 | f16 | bf16
     channels: range
     at: int  # the first channel's offset in the row, in bytes
 
     @property
     def narrow(self) -> bool:
-        """Whether its elements are bytes, which are widened to f16 on their way to the tensor cores."""
-        return self.dtype in ("e4m3", "int8")
+        """Whether its elements are bytes or nibbles, which are widened to f16 on their way to the tensor cores."""
+        return self.dtype not in ("f16", "bf16")
 
     @property
     def kind(self) -> str:
@@ -30,7 +30,8 @@ class RowSegment(NamedTuple):
 
     def offset(self, channel: Any) -> Any:
         """Return a channel's offset in the row, in bytes."""
-        return self.at + (channel - self.channels.start) * (1 if self.narrow else 2)
+        within = channel - self.channels.start
+        return self.at + (within >> 1 if self.dtype == "e2m1" else within * (BITS[self.dtype] // 8))
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Row:
     pieces: tuple[int, ...]  # the bytes copied from each address that `locate` gives, laid end to end
     keys: tuple[RowSegment, ...]
     values: tuple[RowSegment, ...]
-    planar: bool = False  # the pieces are a packed page's planes, rather than rows of the key and value tensors
+    tensors: tuple[str, ...] = ("keys",)  # the fields of `Source` that the pieces come from
+    planar: bool = False  # the pieces are instead a packed page's planes
     scale_dtype: str | None = None  # of the scales that the row itself holds
     scale_group: int = 0  # narrow channels per scale
     scales_at: int = 0  # their offset in the row, in bytes
@@ -51,7 +53,7 @@ class Row:
             start = source.keys.address + page * source.keys.page_stride
             page_size = type(row)(source.page_size)
             return [start + page_size * at + row * size for at, size in zip(accumulate(self.pieces, initial=0), self.pieces, strict=False)]
-        tensors = (source.keys, source.values)[: len(self.pieces)]
+        tensors = [getattr(source, name) for name in self.tensors]
         return [rows.address + page * rows.page_stride + row * rows.row_stride + kv_head * rows.head_stride for rows in tensors]
 
     def decode_scales(self, words: list[Any]) -> list[Any]:
@@ -73,6 +75,21 @@ class Row:
         return self.scale_dtype == "e8m0"
 
     @property
+    def has_fine_scales(self) -> bool:
+        """Whether a value warp's 64 channels have several scales. Those are too many for one thread to hold (see scales.py)."""
+        return 0 < self.scale_group < 64
+
+    @property
+    def ratio_pitch(self) -> int:
+        """The bytes of one group's scale ratios for a tile. Those that ldmatrix reads are padded against bank conflicts."""
+        return 128 + 16 * self.has_fine_scales
+
+    @property
+    def query_layout(self) -> tuple[Any, ...]:
+        """Rows with equal layouts can be multiplied with one copy of the query."""
+        return tuple((segment.channels, BITS[segment.dtype], segment.kind) for segment in self.keys)
+
+    @property
     def has_channel_scales(self) -> bool:
         """Whether the caller's `key_scale` and `value_scale` apply."""
         return self.keys[0].narrow and not self.scale_group
@@ -91,12 +108,15 @@ class Row:
 def supports(storage: Storage) -> bool:
     """Tell whether the kernel can read a cache.
 
-    A packed row must be scaled e4m3, and then at most 64 channels of bf16. A value warp takes 64 channels and has one scale for them.
+    A packed row must be scaled e4m3 and then at most 64 channels of bf16, or be all e4m3 or e2m1 with fine scales of one of two kinds.
     """
     if not storage.packed:
         return True
     first, *rest = storage.packed.segments
-    scaled = first.data.dtype == "e4m3" and first.scales is not None and first.scales.dtype in ("f32", "e8m0") and first.group % 64 == 0
+    kinds = (first.data.dtype, first.scales and first.scales.dtype)
+    if first.group < 64:
+        return not rest and (*kinds, first.group, first.data.length) in (("e4m3", "e8m0", 32, 512), ("e2m1", "e4m3", 16, 512))
+    scaled = kinds in (("e4m3", "f32"), ("e4m3", "e8m0")) and first.group % 64 == 0
     return scaled and all(segment.data.dtype == "bf16" and segment.data.length == 64 for segment in rest) and len(rest) <= 1
 
 
@@ -119,6 +139,7 @@ def describe_row(storage: Storage, dim: int, value_dim: int) -> Row:
     dtype = KINDS[storage.dtype]
     size = BITS[dtype] // 8
     keys = (RowSegment(dtype, range(dim), at=0),)
-    if storage.separate_values:
-        return Row(pieces=(dim * size, value_dim * size), keys=keys, values=(RowSegment(dtype, range(value_dim), at=dim * size),))
-    return Row(pieces=(dim * size,), keys=keys, values=(RowSegment(dtype, range(value_dim), at=0),))
+    split = storage.key_split or dim
+    pieces = {"keys": split * size, "key_rest": (dim - split) * size, "values": value_dim * size * storage.separate_values}
+    values = (RowSegment(dtype, range(value_dim), at=dim * size * storage.separate_values),)
+    return Row(tuple(filter(None, pieces.values())), keys, values, tensors=tuple(name for name, piece in pieces.items() if piece))

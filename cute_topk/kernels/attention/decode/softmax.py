@@ -3,11 +3,12 @@
 Logits are in base 2. A head's `row_max` lives in shared memory. It is not the true maximum, only near enough that no P overflows f16,
 so after the first tile it seldom moves and a tile costs one vote instead of a reduction per head.
 
-The exponent of a packed row's power (see `RowScales`) is added to its logit as a *bias*. P then carries the size of the row's values,
+The exponent of a packed row's power (see scales.py) is added to its logit as a *bias*. P then carries the size of the row's values,
 and what remains of their scales, the ratios, fits f16. `row_sum` divides the power out again. An absent row's bias is -inf.
 
 Beside a large logit that bias would be rounded away. So a block that meets one switches to *exact mode*, where `row_max` is the true
 maximum and is subtracted first, and a second number, the head's *shift*, keeps P in range. That takes two reductions a tile.
+A call that wants `out_max` runs in exact mode throughout.
 
 Lists of scores, logits and P are numbered like an accumulator (see qk.py): element i belongs to the thread's cache row `i >> 1 & 1`.
 """
@@ -25,7 +26,7 @@ from ...primitives.arithmetic import LOG2_E, exp2, fabs, fma, fmax, mul_rn, rcp,
 from ...primitives.asm import pin
 from ...primitives.cluster import mbarrier_arrive, mbarrier_test, mbarrier_wait
 from ...primitives.convert import pack
-from ...primitives.memory import load, load_if, load_words, store, store_narrow
+from ...primitives.memory import load, load_if, load_words, store
 from ...primitives.mma import fence_proxy_async, stmatrix
 from ...primitives.threads import bar_red_or, bar_sync, lane, shfl_xor, sync_warp, thread
 from ..arguments import Arguments
@@ -33,23 +34,23 @@ from ..softmax import LARGE_LOGIT
 from .config import WARPGROUP, DecodeConfig
 from .epilogue import merge_stats, normalises_before_merge, release_query
 from .pipeline import (
-    NO_MORE_TILES,
     Q_READY,
     SCORE_SYNC,
     PipelineState,
     acc_scales_at,
     barrier_at,
+    is_own_tile,
     kv_state,
     load_per_head,
     p_at,
     p_state,
-    scale_ratios_at,
     smem_at,
     wait_cluster_ready,
     wait_kv_full,
     warp_in_group,
 )
-from .qk import BFragments, RowScales, SmemB, load_b_fragments, load_row_scales, qk_gemm
+from .qk import BFragments, SmemB, load_b_fragments, qk_gemm
+from .scales import RowScales, lane_ratios, load_row_scales, store_ratios
 
 HEADROOM = 6.0  # a new maximum gets P = 2^6, which leaves f16 20 octaves of normal numbers below it
 MAX_EXPONENT = 14.0  # no P passes 2^14, so its product with a ratio below 2 fits f16
@@ -62,30 +63,46 @@ def score(config: DecodeConfig, arguments: Arguments) -> None:
     row_sum.fill(0.0)
     wait_cluster_ready(config)
     bar_sync(Q_READY, 3 * WARPGROUP)
-    query: Any = SmemB(smem_at(config.offsets.q), config.q_pitch, config.heads)
-    if const_expr(config.q_in_registers):
-        query = load_b_fragments(query, config.q_channels)
+    query = _load_query(config)
+    if const_expr(config.releases_q_early):
         bar_sync(SCORE_SYNC, WARPGROUP)  # ends the reads; a releasing arrival would too, but takes a microsecond
         release_query(config)
 
     tile = Int32(0)
     holds_p = Boolean(False)  # whether the previous tile's P has yet to be committed
-    exact = Boolean(False)
-    mask = wait_kv_full(config, tile)
-    while mask != NO_MORE_TILES:
-        exact = _score_tile(config, arguments.softcap, query, tile, mask, row_sum, holds_p, exact)
-        holds_p = _should_hold_p(config, tile)
-        _commit_p(config, tile, ~holds_p)
-        tile += 1
-        mask = wait_kv_full(config, tile)
+    exact = arguments.max.address != 0
+    tile, holds_p, exact = _main_loop(config, arguments.softcap, query, row_sum, tile, holds_p, exact)
+    if const_expr(len(config.views) > 1):
+        second_query = _load_query(config.views[1]) if const_expr(len(config.queries) > 1) else query
+        tile, holds_p, exact = _main_loop(config.views[1], arguments.softcap, second_query, row_sum, tile, holds_p, exact)
     _commit_p(config, tile - 1, holds_p)
 
     head, head_sum = _reduce_per_head(config, [row_sum[i] for i in range(2 * config.octets)], add)
-    if const_expr(not config.q_in_registers):
+    if const_expr(not config.releases_q_early):
         release_query(config)
     if normalises_before_merge(config) | exact:
         head_sum = _commit_final_scales(config, tile, head, head_sum)
     merge_stats(config, arguments, head, head_sum)
+
+
+def _load_query(config: DecodeConfig) -> SmemB | BFragments:
+    query = SmemB(smem_at(config.q_at), config.q_pitch, config.heads)
+    return load_b_fragments(query, config.q_channels) if config.q_in_registers else query
+
+
+@cute.jit
+def _main_loop(
+    config: DecodeConfig, softcap: Float32, query: Any, row_sum: Any, tile: Int32, holds_p: Boolean, exact: Boolean
+) -> tuple[Int32, Boolean, Boolean]:
+    """Score the view's tiles, from this one on."""
+    mask = wait_kv_full(config, tile)
+    while is_own_tile(config, mask):
+        exact = _score_tile(config, softcap, query, tile, mask, row_sum, holds_p, exact)
+        holds_p = _should_hold_p(config, tile)
+        _commit_p(config, tile, ~holds_p)
+        tile += 1
+        mask = wait_kv_full(config, tile)
+    return tile, holds_p, exact
 
 
 def _score_tile(
@@ -102,16 +119,16 @@ def _score_tile(
     kv = kv_state(config, tile)
     state = p_state(tile)
     scales = [load_row_scales(config, kv, half) for half in (0, 1) if config.row.scale_group]
-    ratios = _lane_scale_ratios(scales)
+    ratios = lane_ratios(config, scales)
     acc_s = qk_gemm(config, kv, query, scales, after_last_issue=partial(_commit_p, config, tile - 1, holds_p))
-    acc_s, logit_scales = _softcap_if_set(acc_s, load_per_head(config, smem_at(config.offsets.logit_scales)), softcap)
+    acc_s, logit_scales = _softcap_if_set(acc_s, load_per_head(config, smem_at(config.logit_scales_at)), softcap)
     present = [mask >> (lane() >> 2) & 1 << 8 * half != 0 for half in (0, 1)]
     biases = [where(present[half], scales[half].exponent if scales else 0.0, -math.inf) for half in (0, 1)]
     row_max = load_per_head(config, smem_at(config.offsets.row_max))
     exponents = [fma(s, logit_scales[_head_of(i)], -row_max[_head_of(i)]) for i, s in enumerate(acc_s)]
 
     _acquire_p_stage(config, state)
-    _store_scale_ratios(config, state, ratios)
+    store_ratios(config, state, ratios)
     exponents, moved, exact = _update_row_max(config, state, softcap, acc_s, exponents, biases, row_sum, tile == 0, exact)
     store(smem_at(config.offsets.needs_rescale + state.stage * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
     _store_p(config, state, [exp2(exponent) for exponent in _add_biases(exponents, biases)], scales, row_sum)
@@ -172,25 +189,6 @@ def _store_p(config: DecodeConfig, state: PipelineState, p: list[Float32], scale
             stmatrix(target + copy * config.p_bytes + first * 64, *pairs[first : first + 4], transposed=True)
 
 
-def _lane_scale_ratios(scales: Sequence[RowScales]) -> list[Int32]:
-    """Return the ratios of the thread's two rows as f16 pairs. Four lanes hold the same rows, so each takes every fourth group."""
-
-    def for_lane(groups: list[Float32]) -> Float32:
-        return reduce(lambda chosen, i: where(lane() & 3 == i, groups[i], chosen), range(1, len(groups)), groups[0])
-
-    count = len(scales[0].groups) if scales else 0
-    return [pack("f16", *(for_lane(row.groups[first : first + 4]) * row.inverse for row in scales)) for first in range(0, count, 4)]
-
-
-def _store_scale_ratios(config: DecodeConfig, state: PipelineState, ratios: list[Int32]) -> None:
-    for i, pair in enumerate(ratios):
-        group = 4 * i + (lane() & 3)
-        row = lane() >> 2
-        target = scale_ratios_at(config, state, group, row >> 1) + warp_in_group() * 8 + (row & 1) * 2
-        for half in (0, 1):
-            store_narrow(target + half * 4, pair >> 16 * half, 16, when=group < config.row.scale_count)
-
-
 def _commit_final_scales(config: DecodeConfig, tile: Int32, head: Int32, head_sum: Float32) -> Float32:
     """Use the P stage after the last tile for `acc_scales` that normalise `acc_o`, or else undo the shift. Returns the unshifted sum."""
     unshift = exp2(load(smem_at(config.offsets.shifts + head * 4), Float32))
@@ -235,7 +233,7 @@ def _update_row_max(
 
 def _rounded_logits(config: DecodeConfig, softcap: Float32, acc_s: list[Float32]) -> list[Float32]:
     """Turn scores into logits without fusing the product. The scales are loaded again, which spares the usual path their registers."""
-    scales = load_per_head(config, smem_at(config.offsets.logit_scales))
+    scales = load_per_head(config, smem_at(config.logit_scales_at))
     scales = [where(softcap > 0.0, softcap * LOG2_E, scale) for scale in scales]
     return [mul_rn(s, scales[_head_of(i)]) for i, s in enumerate(acc_s)]
 

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from cutlass import Float32, Int32, const_expr, cute, range_constexpr
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from ...common.lse import LOWEST, load_sink
 from ...common.paging import head_address
@@ -19,7 +19,7 @@ from ...primitives.convert import pack
 from ...primitives.memory import load_words, store
 from ...primitives.threads import lane, sync_block
 from ..arguments import Arguments
-from ..softmax import output_scale, reduce_quad, store_lse
+from ..softmax import gated, load_gate, output_scale, reduce_quad, store_lse, store_max
 from .config import HEADS, PARTIAL_O_BYTES, STEP, GeneralConfig
 from .load import ThreadCoord, lane_channels, load_channel_scales
 
@@ -134,5 +134,17 @@ def _store_output(config: GeneralConfig, arguments: Arguments, coord: ThreadCoor
     channel = lane_channels(config, coord, 0).first + step * (config.warps_per_split * STEP)
     store_lse(arguments, coord.token, head, merged.row_max, merged.row_sum, valid & (channel == 0))
     scale = output_scale(merged.row_max, merged.row_sum, load_sink(arguments.sink, head, valid))
-    pairs = [pack(coord.kind, merged.acc_o[i] * scale, merged.acc_o[i + 1] * scale) for i in range(0, 8, 2)]
-    store(head_address(arguments.out, coord.token, head) + to_u64(channel * 2), *pairs, when=valid & (channel < arguments.value_dim))
+    store_max(arguments, coord.token, head, merged.row_max, valid & (channel == 0))
+    offset = to_u64(channel * 2)
+    wanted = valid & (channel < arguments.value_dim)
+    out = _gated_if_set(arguments, coord, [value * scale for value in merged.acc_o], head, offset, wanted)
+    store(
+        head_address(arguments.out, coord.token, head) + offset, *(pack(coord.kind, *out[i : i + 2]) for i in range(0, 8, 2)), when=wanted
+    )
+
+
+@cute.jit
+def _gated_if_set(arguments: Arguments, coord: ThreadCoord, out: list[Float32], head: Int32, offset: Int64, when: Boolean) -> list[Float32]:
+    if arguments.gate.address != 0:
+        out = gated(coord.kind, out, load_gate(arguments, coord.token, head, offset, 4, when))
+    return out

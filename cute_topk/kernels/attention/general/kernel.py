@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int32, const_expr, cute
 
 from ...common.lse import LOWEST
-from ...common.paging import Place, head_address
+from ...common.paging import Place
 from ...contract import PagedTensor
 from ...formats import Storage
-from ...primitives.arithmetic import exp2, fmax, mul_rn, rcp, to_u64, where
+from ...primitives.arithmetic import exp2, fmax, mul_rn, rcp, where, where_record
 from ...primitives.convert import pack, unpack
 from ...primitives.memory import load_words, load_words_if, store
 from ...primitives.mma import mma_sync, movmatrix
 from ...primitives.threads import ballot, bar_sync, lane, pdl_trigger, pdl_wait, shfl
 from ..arguments import Arguments, Source
-from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place
+from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place, query_address
 from ..softmax import LogitScale, apply_softcap, logit_scale, reduce_quad
 from .config import PARTIAL_S_BYTES, TILE, GeneralConfig
 from .epilogue import SoftmaxState, merge_splits, store_partial_o
@@ -71,7 +71,7 @@ def attend_general(config: GeneralConfig, arguments: Arguments) -> None:
     row_max, row_sum = [Float32(LOWEST)] * 2, [Float32(0)] * 2
     for i, (storage, source) in enumerate(zip(config.sources, (arguments.first, arguments.second), strict=False)):
         kv_head = coord.first_head // (arguments.heads // source.kv_heads)
-        reader = Reader(config, arguments, coord, storage, source, find_entries(source, coord.token), kv_head)
+        reader = Reader(config, arguments, coord, storage, source, find_entries(source, coord.token, kv_head), kv_head)
         state = attend_source(reader, SoftmaxState(row_max, row_sum, acc_o=[[Float32(0)] * 4 for _ in range(4 * config.value_steps)]))
         value_scale = source.value_scale if storage.has_channel_scales else None
         store_partial_o(config, arguments, coord, state, value_scale, kv_head, previous_max=row_max if i else None)
@@ -138,8 +138,11 @@ def load_query(reader: Reader) -> Query:
     """Load the query as the A operand of Q @ K^T. Channels and heads that do not exist are zeros."""
     config, arguments, coord = reader.config, reader.arguments, reader.coord
     steps = [lane_channels(config, coord, step).first for step in range(config.key_steps)]
-    heads = [(head_address(arguments.query, coord.token, coord.heads[half]), coord.head_valid[half]) for half in (0, 1)]
-    pairs = [[load_words_if(valid & (first < arguments.dim), head + to_u64(first * 2), 4) for head, valid in heads] for first in steps]
+    heads = list(zip(coord.heads, coord.head_valid, strict=True))
+    pairs = [
+        [load_words_if(valid & (first < arguments.dim), query_address(arguments, coord.token, head, first), 4) for head, valid in heads]
+        for first in steps
+    ]
     if not reader.storage.has_channel_scales:
         return Query([pairs], None)
     scales = [load_channel_scales(reader.source.key_scale, reader.kv_head, first, arguments.dim) for first in steps]
@@ -158,7 +161,7 @@ def load_query(reader: Reader) -> Query:
 
 
 def fetch_keys(reader: Reader, place: Place) -> Words:
-    return fetch_tile(reader, place, reader.source.keys, reader.config.key_steps, reader.arguments.dim)
+    return fetch_tile(reader, place, reader.source.keys, reader.config.key_steps, reader.arguments.dim, reader.storage.key_split)
 
 
 def fetch_values(reader: Reader, place: Place) -> Words:
@@ -167,14 +170,19 @@ def fetch_values(reader: Reader, place: Place) -> Words:
     return fetch_tile(reader, place, reader.source.values, reader.config.value_steps, reader.arguments.value_dim)
 
 
-def fetch_tile(reader: Reader, place: Place, tensor: PagedTensor, steps: int, width: Int32) -> Words:
+def fetch_tile(reader: Reader, place: Place, tensor: PagedTensor, steps: int, width: Int32, split: int | None = None) -> Words:
     """Start loading the warp's channels of a tile. Lane l loads from the rows l / 4 and l / 4 + 8."""
     places = [Place(*(shfl(part, (lane() >> 2) + 8 * half) for part in place)) for half in (0, 1)]
 
     def fetch_row(place: Place, step: int) -> list[Int32]:
         channels = lane_channels(reader.config, reader.coord, step)
         present = is_present(reader.entries, place) & (channels.first < width)
-        return fetch(reader.storage, CacheRow(tensor, reader.source.page_size, reader.kv_head, place, present), channels)
+        own = tensor
+        if split:  # the key lies in two tensors
+            in_first = channels.first < split
+            own = where_record(in_first, tensor, reader.source.key_rest)
+            channels = channels._replace(first=where(in_first, channels.first, channels.first - split))
+        return fetch(reader.storage, CacheRow(own, reader.source.page_size, reader.kv_head, place, present), channels)
 
     return [[fetch_row(place, step) for place in places] for step in range(steps)]
 

@@ -43,12 +43,16 @@ class WideConfig(AttentionConfig):
 
     dtype: str
     dim: int
-    sources: int
+    key_splits: tuple[int, ...]  # for each source, the channels of its key's first tensor
     split_kv: bool  # a cluster shares the rows of one work tile; otherwise blocks are persistent, and each takes many work tiles
 
     @property
     def threads(self) -> int:
         return 512
+
+    @property
+    def sources(self) -> int:
+        return len(self.key_splits)
 
     @property
     def chunks(self) -> int:
@@ -75,6 +79,7 @@ class WideConfig(AttentionConfig):
             stages=STAGES * self.stage_bytes,  # first, so that a stage's address needs no offset
             q_rest=(self.steps - self.q_register_steps) * Q_STEP_BYTES,  # the query's steps that do not fit in registers
             stage_headers=STAGES * STAGE_HEADER.end,
+            lane_max=128 * 8,  # [score thread][head]: for `out_max`, the largest logit of the tiles that left `row_max` alone
         )
 
     @property
@@ -103,7 +108,8 @@ def variants(shape: Shape, limits: Limits) -> tuple[WideConfig, ...]:
     readable = all(supports(source) and source.dtype == shape.dtype for source in shape.sources)
     if not (limits.wgmma and readable and shape.heads >= MIN_HEADS and shape.dim in DIMS and shape.value_dim == VALUE_DIM):
         return ()
-    return tuple(WideConfig(dtype=shape.dtype, dim=shape.dim, sources=len(shape.sources), split_kv=split) for split in (False, True))
+    key_splits = tuple(source.key_split or shape.dim for source in shape.sources)
+    return tuple(WideConfig(dtype=shape.dtype, dim=shape.dim, key_splits=key_splits, split_kv=split) for split in (False, True))
 
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:

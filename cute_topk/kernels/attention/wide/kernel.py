@@ -10,7 +10,7 @@ In the last three, lane l of warp w has the heads 16 w + l / 4 and 16 w + l / 4 
 import functools
 import math
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
@@ -18,7 +18,7 @@ from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_cons
 from ...common.lse import LOWEST, load_sink
 from ...common.paging import head_address, row_address
 from ...formats import KINDS
-from ...primitives.arithmetic import divide, exp2, fabs, fma, fmax, mul_rn, to_u64, where
+from ...primitives.arithmetic import divide, exp2, fabs, fma, fmax, mul_rn, where
 from ...primitives.asm import pin
 from ...primitives.cluster import cp_async_mbarrier_arrive_noinc, mbarrier_arrive
 from ...primitives.convert import pack
@@ -37,10 +37,10 @@ from ...primitives.mma import (
 from ...primitives.threads import ballot, bar_sync, lane, pdl_trigger, pdl_wait, setmaxnreg, shfl, sync_block, thread, vote_any
 from ..arguments import Arguments, Source
 from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place
-from ..softmax import LARGE_LOGIT, LogitScale, apply_softcap, logit_scale, output_scale, reduce_quad, store_lse
+from ..softmax import LARGE_LOGIT, LogitScale, apply_softcap, logit_scale, output_scale, reduce_quad, store_lse, store_max
 from . import pipeline
 from .config import CHUNK, CHUNK_BYTES, Q_STEP_BYTES, STAGE_HEADER, STEP, TILE, WideConfig
-from .epilogue import CHANNELS, merge_splits, store_o_to_smem, store_output
+from .epilogue import CHANNELS, apply_gate, find_smem_o, merge_splits, store_o_to_smem, store_output
 from .pipeline import EMPTY, FULL, P_FULL, PipelineState, WorkTile, acc_scales_at, advance, p_at, rows_at, stage_header, swizzled
 
 REGISTERS_AT_LAUNCH = 128
@@ -97,9 +97,9 @@ def gather(config: WideConfig, arguments: Arguments, warp: Int32) -> None:
     for wave in range(pipeline.count_work_tiles(config, arguments)):
         work = pipeline.find_work_tile(config, arguments, wave)
         cursor = gather_query(config, arguments, work, cursor)
-        cursor = gather_source(config, arguments.first, work.token, cursor)
+        cursor = gather_source(config, arguments.first, config.key_splits[0], work.token, cursor)
         if const_expr(config.sources > 1):
-            cursor = gather_source(config, arguments.second, work.token, cursor)
+            cursor = gather_source(config, arguments.second, config.key_splits[1], work.token, cursor)
     if cursor.offset < 2:  # the q stages for the last work tile's output
         pipeline.wait(config, cursor.state, EMPTY)
         commit_stage(config, cursor.state, Int32(0))
@@ -125,7 +125,13 @@ def gather_query(config: WideConfig, arguments: Arguments, work: WorkTile, curso
     """If one of the two q stages is this warp's, fill it with 32 heads and the number of tiles that follow."""
     if cursor.offset < 2:
         head = work.first_head + cursor.offset * TILE + lane()
-        copy_rows(config, cursor.state, head_address(arguments.query, work.token, head), ballot(head < arguments.heads))
+        present = ballot(head < arguments.heads)
+        pipeline.wait(config, cursor.state, EMPTY)
+        copy_rows(config, cursor.state, head_address(arguments.query, work.token, head), present, 0, arguments.query_split)
+        if arguments.query_split < config.dim:
+            copy_rows(
+                config, cursor.state, head_address(arguments.query_rest, work.token, head), present, arguments.query_split, config.dim
+            )
         tiles = tiles_per_block(config, find_entries(arguments.first, work.token))
         if const_expr(config.sources > 1):
             tiles += tiles_per_block(config, find_entries(arguments.second, work.token))
@@ -135,7 +141,7 @@ def gather_query(config: WideConfig, arguments: Arguments, work: WorkTile, curso
 
 
 @cute.jit
-def gather_source(config: WideConfig, source: Source, token: Int32, cursor: Cursor) -> Cursor:
+def gather_source(config: WideConfig, source: Source, key_split: int, token: Int32, cursor: Cursor) -> Cursor:
     """Copy this warp's share of the block's tiles of one source."""
     entries = find_entries(source, token)
     tiles = tiles_per_block(config, entries)
@@ -144,25 +150,39 @@ def gather_source(config: WideConfig, source: Source, token: Int32, cursor: Curs
         entry = (cursor.offset * splits + split) * TILE + lane()
         place = load_place(entries, entry, load_index(entries, entry))
         present = ballot(is_present(entries, place))
-        copy_rows(config, cursor.state, row_address(source.keys, place), present)
+        address = row_address(source.keys, place)
+        pipeline.wait(config, cursor.state, EMPTY)
+        copy_rows(config, cursor.state, address, present, 0, key_split)
+        if const_expr(key_split < config.dim):
+            copy_rows(config, cursor.state, row_address(source.key_rest, place), present, key_split, config.dim)
         commit_stage(config, cursor.state, present)
         cursor = advance_cursor(cursor)
     return Cursor(cursor.state, cursor.offset - tiles)
 
 
 @cute.jit
-def copy_rows(config: WideConfig, state: PipelineState, address: Int64, present: Int32) -> None:
-    """Wait until a stage is empty, and start copying 32 rows into it: four at a time, eight lanes to a row.
+def copy_rows(config: WideConfig, state: PipelineState, address: Int64, present: Int32, start: Any, end: Any) -> None:
+    """Start copying the channels from `start` to `end` of 32 rows into a stage: four rows at a time, eight lanes to a row.
 
-    Absent rows become zeros, because a weight of zero would not cancel a stale NaN.
+    `address` is that of channel `start`. Absent rows become zeros, because a weight of zero would not cancel a stale NaN.
     """
-    pipeline.wait(config, state, EMPTY)
     for first in cutlass.range(0, TILE, 4, unroll=1):
         row = first + (lane() >> 3)
-        target = swizzled(rows_at(config, state), row, lane())
-        source = shfl(address, row) + to_u64((lane() & 7) * 16)
-        for chunk in range_constexpr(config.chunks):
-            cp_async_zfill(target + chunk * CHUNK_BYTES, source + chunk * CHUNK * 2, (present >> row) & 1 != 0)
+        source = shfl(address, row) + Int64((lane() & 7) * 16 - start * 2)
+        copy_chunks(config, swizzled(rows_at(config, state), row, lane()), source, (present >> row) & 1 != 0, start, end)
+
+
+def copy_chunks(config: WideConfig, target: Int32, source: Int64, present: Boolean, start: Any, end: Any) -> None:
+    """Copy the lane's eight channels of each chunk of one row. Bounds that are known at compile time cost no predicate."""
+    for chunk in range(config.chunks):
+        first = chunk * CHUNK
+        if (isinstance(start, int) and first + CHUNK <= start) or (isinstance(end, int) and first >= end):
+            continue
+        tests = [] if isinstance(start, int) and first >= start else [first + (lane() & 7) * 8 >= start]
+        tests += [] if isinstance(end, int) and first + CHUNK <= end else [first + (lane() & 7) * 8 < end]
+        cp_async_zfill(
+            target + chunk * CHUNK_BYTES, source + first * 2, present, when=functools.reduce(operator.and_, tests) if tests else None
+        )
 
 
 def commit_stage(config: WideConfig, state: PipelineState, info: Int32) -> None:
@@ -191,6 +211,7 @@ def score(config: WideConfig, arguments: Arguments, warp: Int32) -> None:
     fill that gap instead: a tile's P is held back until the next tile's Q @ K^T is nearly done.
     """
     scale = logit_scale(arguments)
+    wants_max = arguments.max.address != 0
     q_stages = pipeline.initial_state()
     pipeline.wait_q_stages(config, q_stages, FULL)
     for wave in range(pipeline.count_work_tiles(config, arguments)):
@@ -199,11 +220,12 @@ def score(config: WideConfig, arguments: Arguments, warp: Int32) -> None:
         pipeline.arrive(config, q_stages, P_FULL)
         previous = advance(q_stages)  # the last stage so far, which at first is the second q stage
         softmax = Softmax([Float32(LOWEST)] * 2, [Float32(0)] * 2)
+        store(lane_max_at(config, q_stages), LOWEST, LOWEST, when=wants_max)
         if tiles > 0:
             pipeline.arrive(config, previous, P_FULL)
             pipeline.wait(config, advance(previous), FULL)
         for tile in range(tiles):
-            softmax = score_tile(config, scale, query, softmax, previous, tile > 0, warp)
+            softmax = score_tile(config, scale, wants_max, query, softmax, previous, tile > 0, warp)
             previous = advance(previous)
         pipeline.arrive(config, previous, P_FULL)
         q_stages = advance(previous)
@@ -233,7 +255,14 @@ def load_query(config: WideConfig, q_stages: PipelineState, warp: Int32) -> Quer
 
 
 def score_tile(
-    config: WideConfig, scale: LogitScale, query: Query, softmax: Softmax, previous: PipelineState, holds_p: Boolean, warp: Int32
+    config: WideConfig,
+    scale: LogitScale,
+    wants_max: Boolean,
+    query: Query,
+    softmax: Softmax,
+    previous: PipelineState,
+    holds_p: Boolean,
+    warp: Int32,
 ) -> Softmax:
     """Score the tile after `previous`, which is known to be full. The wait for the next stage overlaps the last wgmmas."""
     state = advance(previous)
@@ -241,7 +270,7 @@ def score_tile(
     present = load(stage_header(config, state) + STAGE_HEADER.info)
     pipeline.wait(config, advance(state), FULL)
     wgmma_wait()
-    return online_softmax(config, scale, softmax, pin(acc_s), present, state, warp)
+    return online_softmax(config, scale, wants_max, softmax, pin(acc_s), present, state, warp)
 
 
 def start_qk_gemm(config: WideConfig, query: Query, state: PipelineState, previous: PipelineState, holds_p: Boolean) -> list[Float32]:
@@ -266,20 +295,49 @@ def start_qk_gemm(config: WideConfig, query: Query, state: PipelineState, previo
 
 @cute.jit
 def online_softmax(
-    config: WideConfig, scale: LogitScale, softmax: Softmax, acc_s: list[Float32], present: Int32, state: PipelineState, warp: Int32
+    config: WideConfig,
+    scale: LogitScale,
+    wants_max: Boolean,
+    softmax: Softmax,
+    acc_s: list[Float32],
+    present: Int32,
+    state: PipelineState,
+    warp: Int32,
 ) -> Softmax:
     """Write a tile's P against the old `row_max`, without taking a maximum, and redo it in full if that was wrong.
 
-    It is right for most tiles: every row present, no softcap, a small `row_max` and no logit far above it.
+    It is right for most tiles: every row present, no softcap, a small `row_max` and no logit far above it. A tile that is redone
+    raises `row_max` to a true maximum. With split KV all are redone for `out_max`; otherwise the others' maxima go to `lane_max`.
     """
     exponents = [fma(s, scale.outer, -softmax.row_max[i >> 1 & 1]) for i, s in enumerate(acc_s)]
     p_sum = store_p(config, exponents, [Float32(1)] * 2, state, warp)
     large = fmax(*map(fabs, softmax.row_max)) > LARGE_LOGIT
-    if vote_any(scale.has_softcap | large | (present != -1) | (p_sum[0] > MAX_P_SUM) | (p_sum[1] > MAX_P_SUM)):
+    always = scale.has_softcap | (wants_max & config.split_kv)
+    if vote_any(always | large | (present != -1) | (p_sum[0] > MAX_P_SUM) | (p_sum[1] > MAX_P_SUM)):
         if scale.has_softcap:
             acc_s = apply_softcap(scale, acc_s)
         softmax, p_sum = full_softmax(config, softmax, acc_s, scale.outer, present, state, warp)
+    elif wants_max:
+        raise_lane_max(lane_max_at(config, state), [s * scale.outer for s in acc_s])
     return Softmax(softmax.row_max, [softmax.row_sum[0] + p_sum[0], softmax.row_sum[1] + p_sum[1]])
+
+
+def lane_max_at(config: WideConfig, state: PipelineState) -> Int32:
+    return state.smem + config.offsets.lane_max + (thread() & 127) * 8
+
+
+def raise_lane_max(address: Int32, logits: list[Float32]) -> None:
+    old = load_words(address, 2, Float32)
+    store(address, *(functools.reduce(fmax, of_head(logits, m), old[m]) for m in (0, 1)))
+
+
+@cute.jit
+def store_max_if_wanted(arguments: Arguments, lane_max: Int32, row_max: list[Float32], token: Int32, heads: list[Int32]) -> None:
+    if arguments.max.address != 0:
+        own = load_words(lane_max, 2, Float32)
+        for m in range_constexpr(2):
+            true_max = fmax(row_max[m], reduce_quad(own[m], fmax))
+            store_max(arguments, token, heads[m], true_max, (heads[m] < arguments.heads) & (lane() & 3 == 0))
 
 
 def of_head(values: list[Float32], m: int) -> list[Float32]:
@@ -324,6 +382,7 @@ def finish_softmax(config: WideConfig, arguments: Arguments, wave: Int32, softma
         sinks = [load_sink(arguments.sink, head, head < arguments.heads) for head in heads]
         for m, head in enumerate(heads):
             store_lse(arguments, work.token, head, row_max[m], row_sum[m], (head < arguments.heads) & (lane() & 3 == 0))
+        store_max_if_wanted(arguments, lane_max_at(config, q_stages), row_max, work.token, heads)
     store(acc_scales_at(config, q_stages, warp), *(output_scale(row_max[m], row_sum[m], sinks[m]) for m in (0, 1)))
 
 
@@ -346,8 +405,10 @@ def accumulate(config: WideConfig, arguments: Arguments, warp: Int32, half: Int3
             state = advance(state)
         pipeline.wait_q_stages(config, state, P_FULL)
         output_scales = load_words(acc_scales_at(config, state, warp), 2, Float32)
-        smem_o = store_o_to_smem(config, scale_rows(acc_o, output_scales), state, warp, half)
         work = pipeline.find_work_tile(config, arguments, wave)
+        smem_o = find_smem_o(config, state, warp, half)
+        acc_o = apply_gate(config, arguments, work, acc_o, smem_o, warp, half)
+        store_o_to_smem(config, scale_rows(acc_o, output_scales), smem_o)
         if const_expr(config.split_kv):
             merge_splits(config, arguments, work, smem_o, state, warp, half)
         else:
