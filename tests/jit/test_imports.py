@@ -102,7 +102,7 @@ def test_importing_writes_nothing_starts_nothing_and_leaves_the_compiler_alone(t
         before, threads = set(sys.modules), threading.active_count()
         sys.addaudithook(watch)
         import cute_topk
-        from cute_topk.compat import flash_mla, onnxruntime, sglang, trtllm, vllm
+        from cute_topk.compat import deep_gemm, flash_mla, onnxruntime, sglang, trtllm, vllm
         print(sorted({"cutlass", "tvm_ffi", "triton", "torch._dynamo"} & (set(sys.modules) - before)))
         print(torch.cuda.is_initialized(), threading.active_count() - threads)
     """
