@@ -40,23 +40,35 @@ def test_deepseek_decode(run):
 
 
 def test_the_plain_pytorch_step_does_the_same_work(example):
-    outs = []
+    """The second request has more than k tokens, so its output depends on the scores."""
+    layers = []
     for step in ("step", "step_in_pytorch"):
         torch.manual_seed(0)
-        layer = example["Layer"](1, 2048, torch.device("cpu"))
-        getattr(layer, step)()
-        outs.append((layer.cache.key, layer.out.float()))
-    (cache, out), (plain_cache, plain_out) = outs
-    assert torch.equal(cache, plain_cache)
-    assert ((out - plain_out).norm(dim=-1) < 5e-2 * out.norm(dim=-1)).all()
+        layers.append(example["Layer"](2, 2560, torch.device("cpu")))
+        getattr(layers[-1], step)()
+    ours, plain = layers
+    assert torch.equal(ours.rows, plain.rows) and torch.equal(ours.keys, plain.keys)
+    errors = (ours.out.float() - plain.out).norm(dim=-1) / ours.out.float().norm(dim=-1)
+    assert errors[0].max() < 5e-2 and errors[1].median() < 5e-2  # bfloat16 scores swap a few tokens near the k-th, which some heads feel
 
 
-@pytest.mark.parametrize(("spoiled", "blamed"), [("new_row", "append_kv"), ("indices", "indexer_topk"), ("out", "sparse_attention")])
+@pytest.mark.parametrize(
+    ("spoiled", "blamed"),
+    [("new_row", "append_kv"), ("new_key", "append_index"), ("indices", "indexer_select"), ("out", "sparse_attention")],
+)
 def test_deepseek_decode_notices_a_wrong_result(example, spoiled, blamed):
     layer = example["Layer"](1, 2048, torch.device("cpu"))
     layer.step()
     getattr(layer, spoiled)[0, 0] += 1
     with pytest.raises(AssertionError, match=blamed):
+        layer.check()
+
+
+def test_deepseek_decode_notices_a_selection_by_other_scores(example):
+    layer = example["Layer"](2, 2560, torch.device("cpu"))
+    layer.step()
+    layer.weights[1, 0] += 1
+    with pytest.raises(AssertionError, match="selected other scores"):
         layer.check()
 
 
