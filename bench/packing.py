@@ -1,10 +1,11 @@
-"""Caches, with DeepSeek's two FP8 formats, written and read in plain PyTorch, independently of cute_topk."""
+"""Caches, with DeepSeek's FP8 formats, written and read in plain PyTorch, independently of cute_topk."""
 
 import torch
 from torch.nn.functional import pad
 
 BF16, FP8, BYTE = torch.bfloat16, torch.float8_e4m3fn, torch.uint8
 V4_DATA, V4_SCALES = 576, 8  # bytes of a row in the two parts of a page
+INDEX_DIM = 128
 
 
 def _quantise(rows: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -44,6 +45,24 @@ def read_v4(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
     page, offset = slots // page_size, slots % page_size
     rows, exponents = (part.view(torch.int64).unflatten(1, (page_size, -1))[page, offset].view(BYTE) for part in parts)
     return torch.cat([_dequantise(rows[..., :448], (exponents[..., :7].float() - 127).exp2()), rows[..., 448:].view(BF16)], -1)
+
+
+def quantise_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows of e4m3, and a float32 scale for each."""
+    scales = rows.abs().amax(-1, keepdim=True).float() / 448
+    return (rows / scales).to(FP8), scales[..., 0]
+
+
+def pack_index(keys: torch.Tensor) -> torch.Tensor:
+    """The engines' index cache, from keys `[pages, page_size, 1, 128]`."""
+    data, scales = quantise_rows(keys)
+    return torch.cat([data.view(BYTE).flatten(1), scales.flatten(1).view(BYTE)], 1).view(*keys.shape[:3], INDEX_DIM + 4)
+
+
+def read_index(pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """These pages' e4m3 keys `[keys, 128]` and their scales, each in one piece."""
+    data, scales = pages.flatten(1).tensor_split([pages.shape[1] * INDEX_DIM], dim=1)
+    return data.reshape(-1, INDEX_DIM).view(FP8), scales.reshape(-1).view(torch.float32)
 
 
 def read_plain(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:

@@ -8,13 +8,23 @@ import functools
 import importlib.util
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-RANKED = ("deepselect", "deepselect_waves", "sglang_v2", "sglang_small", "gvr", "flashmla", "flashinfer")
+import torch
+
+from ..timing import Call
+
+RANKED = (
+    *("deepselect", "deepselect_waves", "sglang_v2", "sglang_small", "gvr", "vllm_cooperative", "vllm_persistent", "vllm_per_row"),
+    *("deepgemm", "flashmla", "flashinfer"),
+)
 """The contenders of which the best peer is the fastest. Not `gvr_told`, which knows what a CUDA graph does not."""
 
+SM_COUNT = 132  # of the H100 and the H200, for which they are built
 GVR_INDEX = "gvr.json"
+VLLM_LIBRARY = "vllm.so"
 SITE = "site"  # where the FlashMLA wheel is unpacked
 
 
@@ -44,6 +54,24 @@ class Peers:
     def library(self, name: str) -> ctypes.CDLL:
         """A library of C functions."""
         return ctypes.CDLL(str(self.folder / name))
+
+    def launcher(self, library: str, entry: str, arguments: Sequence[torch.Tensor | int], out: torch.Tensor) -> Call:
+        """A call that fills and returns `out`, by a C function of addresses, 64-bit integers and a stream, which returns a CUDA error."""
+        function = self.library(library)[entry]
+
+        def run() -> torch.Tensor:
+            words = [argument.data_ptr() if isinstance(argument, torch.Tensor) else argument for argument in arguments]
+            if error := function(*map(ctypes.c_int64, (*words, torch.cuda.current_stream().cuda_stream))):
+                raise RuntimeError(f"{entry} of {library} failed with CUDA error {error}")
+            return out
+
+        return run
+
+    @functools.cached_property
+    def vllm(self) -> Any:
+        """vLLM's operators."""
+        torch.ops.load_library(str(self.folder / VLLM_LIBRARY))
+        return torch.ops._C
 
     @functools.cached_property
     def gvr_plans(self) -> dict[str, Any]:

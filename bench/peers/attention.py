@@ -7,6 +7,7 @@ import math
 import torch
 from torch.nn.functional import pad
 
+from .. import packing
 from ..timing import Call
 from . import Peers
 
@@ -23,6 +24,14 @@ def flash_mla_prefill(q: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor,
     forward = importlib.import_module("flash_mla").flash_mla_sparse_fwd
     heads, padded, rows = q.shape[1], _pad_heads(q), cache.flatten(0, 1)
     return lambda: forward(padded, rows, slots[:, None], scale, use_legacy=True, return_log2_lse=False)[0][:, :heads]
+
+
+def flash_mla_fp8_prefill(q: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, scale: float) -> Call:
+    """That kernel, after PyTorch has dequantised the whole of a DeepSeek V3.2 cache."""
+    every_slot = torch.arange(cache.shape[0] * cache.shape[1], device=cache.device).view(cache.shape[:3])
+    rows = packing.read_v32(cache, every_slot)
+    forward = flash_mla_prefill(q, rows, slots, scale)
+    return lambda: (rows.copy_(packing.read_v32(cache, every_slot)), forward())[1]
 
 
 def flash_mla_decode(
@@ -73,12 +82,5 @@ def flashinfer_gqa(
     gate, out = torch.full_like(q, 30), torch.empty_like(q)  # it multiplies by sigmoid(gate)
     partial_out, partial_lse = torch.empty(splits, tokens, heads, dim, device=q.device), torch.empty(splits, tokens, heads, device=q.device)
     tensors = (q, keys, values, counted, table, requests, gate, out, partial_out, partial_lse)
-
-    def run() -> torch.Tensor:
-        sizes = (tokens, heads, kv_heads, len(keys), k, splits, fp8)
-        words = (*(tensor.data_ptr() for tensor in tensors), *sizes, torch.cuda.current_stream().cuda_stream)
-        if error := library.qsa_run(*map(ctypes.c_int64, words)):
-            raise RuntimeError(f"FlashInfer's GQA kernel failed with CUDA error {error}")
-        return out
-
-    return run
+    sizes = (tokens, heads, kv_heads, len(keys), k, splits, fp8)
+    return peers.launcher("qsa.so", "qsa_run", (*tensors, *sizes), out)

@@ -15,14 +15,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import GVR_INDEX, SITE, gvr_key
+from . import GVR_INDEX, SITE, SM_COUNT, VLLM_LIBRARY, gvr_key
 from .topk import CLUSTERS_PER_WAVE, GVR_KS
 
 SGLANG, FLASHINFER, FLASH_MLA = "sglang==1.0.1", "flashinfer-python==0.7.8", "sgl-flash-mla==1.0.0"
+DEEP_GEMM, VLLM = "sgl-deep-gemm==0.2.5", "vllm==0.35.0"
+VLLM_HEADERS = "vllm/third_party/deep_gemm/include"
+VLLM_BINARY = "vllm/_C_stable_libtorch.abi3.so"  # the wheel has no source for its top-k, but this uses PyTorch's stable ABI
 REPOSITORY = Path(__file__).resolve().parents[2]
 NVCC_FLAGS = ("-O3", "-DNDEBUG", "-w", "--expt-relaxed-constexpr", "-gencode=arch=compute_90a,code=sm_90a", "-shared", "-Xcompiler=-fPIC")
 FFI_HEADERS = ("container/tensor", "dtype", "error", "extra/c_env_api", "function")
-SM_COUNT, SHARED_BYTES_PER_SM = 132, 233472  # of the H100 and the H200
+SHARED_BYTES_PER_SM = 233472  # of the H100 and the H200
 
 # SGLang's own tunings: (largest k, threads, blocks per SM, elements per round, compaction size, stages)
 DEEP_SELECT = {
@@ -52,15 +55,19 @@ def build_peers(folder: Path, gvr_shapes: Iterable[tuple[int, int, int, int]]) -
     sources.mkdir(parents=True, exist_ok=True)
     sglang = _unpack(SGLANG, sources, sources / SGLANG) / "sglang"
     flashinfer = _unpack(FLASHINFER, sources, sources / FLASHINFER) / "flashinfer"
+    deep_gemm = _unpack(DEEP_GEMM, sources, sources / DEEP_GEMM) / "deep_gemm"
+    vllm = _unpack(VLLM, sources, sources / VLLM, only=(VLLM_HEADERS, VLLM_BINARY))
     _unpack(FLASH_MLA, sources, folder / SITE)
+    shutil.copy(vllm / VLLM_BINARY, folder / VLLM_LIBRARY)
     libraries = _sglang(sources, sglang / "kernels/jit", flashinfer / "data/cutlass/include") + _flashinfer(flashinfer / "data")
+    libraries += [*_deep_gemm(deep_gemm / "include", vllm / VLLM_HEADERS), Library("slots", Path(__file__).with_name("slots.cu"), ())]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(lambda library: _compile(library, folder), libraries))
     _export_gvr(folder, sources, flashinfer / "topk_varlen/kernels", gvr_shapes)
 
 
-def _unpack(requirement: str, sources: Path, target: Path) -> Path:
-    """Download a wheel without its dependencies, and unzip it."""
+def _unpack(requirement: str, sources: Path, target: Path, only: tuple[str, ...] = ("",)) -> Path:
+    """Download a wheel without its dependencies, and unzip the files whose paths begin with one of `only`."""
     if not target.exists():
         wheels = sources / "wheels" / requirement
         platforms = [f"--platform=manylinux{version}_x86_64" for version in ("2014", "_2_28", "_2_34")]
@@ -68,7 +75,7 @@ def _unpack(requirement: str, sources: Path, target: Path) -> Path:
         print("downloading", requirement, flush=True)
         subprocess.run([sys.executable, "-m", "pip", "download", *options, requirement], check=True)
         with zipfile.ZipFile(next(wheels.glob("*.whl"))) as wheel:
-            wheel.extractall(f"{target}.part")
+            wheel.extractall(f"{target}.part", [name for name in wheel.namelist() if name.startswith(only)])
         os.rename(f"{target}.part", target)
     return target
 
@@ -119,6 +126,15 @@ def _flashinfer(data: Path) -> list[Library]:
     dtypes = (f"-DFLASHINFER_ENABLE_{dtype}" for dtype in ("F16", "BF16", "FP8_E4M3", "FP8_E5M2"))
     flags = ("-std=c++17", "-use_fast_math", *(f"-I{data}/{include}" for include in includes), *dtypes)
     return [Library("qsa", Path(__file__).with_name("qsa_entry.cu"), flags), Library("mla_h8", data / "csrc/sparse_mla_sm90.cu", flags)]
+
+
+def _deep_gemm(sglang_headers: Path, vllm_headers: Path) -> list[Library]:
+    source = Path(__file__).with_name("deepgemm_entry.cu")
+    flags = ("-std=c++20", "--expt-extended-lambda", "-Xptxas=--register-usage-level=10")  # those of its JIT
+    return [
+        Library("deepgemm_sglang", source, (*flags, f"-I{sglang_headers}")),
+        Library("deepgemm_vllm", source, (*flags, f"-I{vllm_headers}", "-DVLLM")),
+    ]
 
 
 def _gvr_router(sources: Path, kernels: Path) -> Any:

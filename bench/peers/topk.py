@@ -13,11 +13,42 @@ PAGE_SIZE = 64
 SMALL_WIDTH = 16384  # up to which SGLang uses its small kernel and no clusters
 GVR_KS = (512, 1024, 2048)
 GVR_WORKSPACE_BYTES = 20_973_568
+VLLM_WORKSPACE_BYTES = 1 << 20
+VLLM_COOPERATIVE_ROWS = 64  # the most for which vLLM takes that kernel
+VLLM_PREFILL_ROWS = 256  # the fewest at which its prefill kernel, with one block a row, is tried
 
 
 def topk_calls(peers: Peers, logits: torch.Tensor, lens: torch.Tensor, longest: int, out: torch.Tensor) -> dict[str, Call]:
     """Every peer that takes this problem. Each call fills `out` and returns it."""
     launches = _deep_select(peers, logits, lens, out) | _sglang(peers, logits, lens, out) | _gvr(peers, logits, lens, longest, out)
+    return _returning(out, launches)
+
+
+def vllm_calls(peers: Peers, logits: torch.Tensor, lens: torch.Tensor, out: torch.Tensor) -> dict[str, Call]:
+    """vLLM's two kernels for decode and its one for prefill, on float32. Like `gvr`, they are told the width as the longest row."""
+    rows, k = out.shape
+    launches: dict[str, tuple[Any, ...]] = {}
+    arguments = (logits, lens, out, lens.new_zeros(VLLM_WORKSPACE_BYTES, dtype=torch.uint8), k, logits.shape[1])
+    if rows <= VLLM_COOPERATIVE_ROWS:
+        launches["vllm_cooperative"] = (peers.vllm.cooperative_topk, *arguments)
+    launches["vllm_persistent"] = (peers.vllm.persistent_topk, *arguments)
+    if rows >= VLLM_PREFILL_ROWS:
+        launches["vllm_per_row"] = (peers.vllm.top_k_per_row_prefill, logits, torch.zeros_like(lens), lens, out, rows, *logits.stride(), k)
+    return _returning(out, launches)
+
+
+def sglang_to_slots(peers: Peers, logits: torch.Tensor, lens: torch.Tensor, table: torch.Tensor, slots: torch.Tensor) -> Call:
+    """`sglang_v2` maps its positions through a page table itself."""
+    return _returning(slots, _sglang(peers, logits, lens, slots, table))["sglang_v2"]
+
+
+def map_to_slots(peers: Peers, positions: torch.Tensor, table: torch.Tensor, slots: torch.Tensor) -> Call:
+    """The launch that follows any other top-k in a layer."""
+    return peers.launcher("slots.so", "to_slots", (positions, table, slots, *slots.shape, table.shape[1]), slots)
+
+
+def _returning(out: torch.Tensor, launches: dict[str, tuple[Any, ...]]) -> dict[str, Call]:
+    """A launch is a function followed by its arguments."""
 
     def run(function: Any, *arguments: Any) -> torch.Tensor:
         function(*arguments)
@@ -39,13 +70,15 @@ def _deep_select(peers: Peers, logits: torch.Tensor, lens: torch.Tensor, out: to
     return {name: (module[entry], *arguments) for name, entry in entries.items()}
 
 
-def _sglang(peers: Peers, logits: torch.Tensor, lens: torch.Tensor, out: torch.Tensor) -> dict[str, tuple[Any, ...]]:
+def _sglang(
+    peers: Peers, logits: torch.Tensor, lens: torch.Tensor, out: torch.Tensor, table: torch.Tensor | None = None
+) -> dict[str, tuple[Any, ...]]:
     (rows, k), width = out.shape, logits.shape[1]
     launches: dict[str, tuple[Any, ...]] = {}
     if k <= 2048:
         module, plan = peers.module(f"sglang_v2_{str(logits.dtype).removeprefix('torch.')}.so"), lens.new_zeros(rows + 1, 2)
         module["plan"](lens, plan, -1)  # once per step, for all layers: not timed
-        launches["sglang_v2"] = (module["paged"], logits, lens, None, out, PAGE_SIZE, plan, None)
+        launches["sglang_v2"] = (module["paged"], logits, lens, table, out, PAGE_SIZE, plan, None)
     if logits.dtype == torch.bfloat16 and width <= SMALL_WIDTH:
         pages = torch.arange(width // PAGE_SIZE, dtype=torch.int32, device=logits.device).repeat(rows, 1)
         launches["sglang_small"] = (peers.module("sglang_small.so")["run"], logits, lens, pages, out, PAGE_SIZE)
