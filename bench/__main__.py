@@ -13,6 +13,8 @@ import cute_topk
 from . import results
 from .comparison import Bench
 from .floor import rates_of
+from .indexer import IndexerCell
+from .layer import LayerCell
 from .peers import Peers
 from .peers.build import REPOSITORY, build_peers
 from .phases import phase_table
@@ -25,6 +27,7 @@ from .topk import TopkCell
 from .tune import tuned_table
 
 DEFAULT_SUITES = ("topk", "attention")
+BESIDE_GVR = ("layer", "indexer", "topk", "lengths", "data")
 
 
 def measure(arguments: Sequence[str]) -> int:
@@ -75,10 +78,16 @@ def peers(arguments: Sequence[str]) -> int:
     default = Path.home() / ".cache" / "cute_topk_peers"
     parser.add_argument("folder", nargs="?", type=Path, default=default, help=f"outside the repository; by default {default}")
     folder = parser.parse_args(arguments).folder
-    cells = [cell for name in ("topk", "lengths", "data") for cell in SUITES[name].cells if isinstance(cell, TopkCell)]
-    build_peers(folder, [(cell.rows, cell.width, cell.k, cell.length) for cell in cells if cell.dtype == "float32"])
+    build_peers(folder, gvr_shapes())
     print(f"ready: python -m bench --peers {folder}")
     return 0
+
+
+def gvr_shapes() -> list[tuple[int, int, int, int]]:
+    """The (rows, width, k, longest row) of every float32 top-k that the peers are given."""
+    cells = [cell.selection if isinstance(cell, LayerCell) else cell for name in BESIDE_GVR for cell in SUITES[name].cells]
+    alone = [(cell.rows, cell.width, cell.k, cell.length) for cell in cells if isinstance(cell, TopkCell) and cell.dtype == "float32"]
+    return alone + [(cell.rows, cell.width, cell.k, cell.width) for cell in cells if isinstance(cell, IndexerCell) and cell.k]
 
 
 def report(arguments: Sequence[str]) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from cute_topk import KVCache, Selected, sparse_attention
+from cute_topk import KVCache, Selected, Window, sparse_attention
 from cute_topk.signatures import Attention, CacheLayout
 
 from . import packing
@@ -75,7 +75,7 @@ class AttentionProblem(Problem):
         self.q = self.normal(cell.tokens, cell.heads, self.dim)
         self.out = self.q.new_empty(cell.tokens, cell.heads, self.value_dim)
         self.build()
-        self.expected = torch.cat([self._oracle(slice(first, first + ORACLE_TOKENS)) for first in range(0, cell.tokens, ORACLE_TOKENS)])
+        self.expected = torch.cat([self.oracle(slice(first, first + ORACLE_TOKENS)) for first in range(0, cell.tokens, ORACLE_TOKENS)])
 
     def build(self) -> None:
         """Make the caches and the selection."""
@@ -118,7 +118,7 @@ class AttentionProblem(Problem):
     def is_close(self, out: torch.Tensor, tolerance: float = TOLERANCE) -> bool:
         return bool(((out.float() - self.expected).norm(dim=-1) < tolerance * self.expected.norm(dim=-1)).all())
 
-    def ours(self, *sources: Selected, **options: Any) -> Contender:
+    def ours(self, *sources: Selected | Window, **options: Any) -> Contender:
         return Contender(
             lambda: sparse_attention(self.q, *sources, scale=self.scale, sink=self.sink, out=self.out, **options), self.is_close
         )
@@ -130,7 +130,7 @@ class AttentionProblem(Problem):
         own = {OURS: self.ours(*self.sources()), TORCH: Contender(plain_pytorch, lambda out: self.is_close(out, PYTORCH_TOLERANCE))}
         return own | {name: Contender(call, self.is_close) for name, call in (self.peer_calls(peers) if peers else {}).items()}
 
-    def _oracle(self, tokens: slice) -> torch.Tensor:
+    def oracle(self, tokens: slice) -> torch.Tensor:
         keys, values = self.gather(tokens)
         return attend(self.q[tokens].float(), keys.float(), values.float(), self.scale, self.sink)
 
@@ -166,6 +166,8 @@ class MlaProblem(AttentionProblem):
 
     def peer_calls(self, peers: Peers) -> dict[str, Call]:
         problem = (self.q, self.cache, self.slots, self.scale)
+        if self.packed and self.cell.group == "prefill":
+            return {"flashmla": peer.flash_mla_fp8_prefill(*problem)}
         calls = {"flashmla": peer.flash_mla_decode(*problem) if self.packed else peer.flash_mla_prefill(*problem)}
         if self.packed and self.cell.heads == 8 and self.cell.tokens <= 64:
             calls["flashinfer"] = peer.flashinfer_mla(peers, *problem, self.cell.context)

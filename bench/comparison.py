@@ -80,6 +80,9 @@ class Cell:
     def problem(self, seed: int, device: torch.device) -> Problem:
         raise NotImplementedError
 
+    def contenders(self, problem: Problem, peers: Peers | None) -> Mapping[str, Contender]:
+        return problem.contenders(peers)
+
     def record(self, **findings: Any) -> Record:
         shape = {name: value for name, value in asdict(self).items() if name != "group"}
         return Record(self.group, str(self), shape, **findings)
@@ -94,7 +97,7 @@ class Trial:
         for seed in SEEDS:
             torch.manual_seed(seed)
             problem = cell.problem(seed, bench.device)
-            contenders = problem.contenders(bench.peers)
+            contenders = cell.contenders(problem, bench.peers)
             self.wrong |= {name for name, contender in contenders.items() if not problem.solved_by(contender)}
             self.problems.append(problem)
             self.contenders.append(contenders)
@@ -108,7 +111,7 @@ class Trial:
         us = {name: round(statistics.median(times[first :: len(self.turns)]), 3) for first, name in enumerate(self.turns)}
         if work is None:
             return self.cell.record(us=us, wrong=sorted(self.wrong))
-        figures = {"least_us_for_bytes": round(work.bytes / self.bench.rates.bytes_per_us, 3)}
+        figures = {"least_us_for_bytes": round(work.bytes / self.bench.rates.bytes_per_us, 3), "flops": work.flops + work.fp8_flops}
         return self.cell.record(us=us, wrong=sorted(self.wrong), floor_us=round(self.bench.rates.floor_us(work), 3), figures=figures)
 
     def _right_on_new_data(self) -> bool:

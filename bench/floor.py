@@ -8,13 +8,15 @@ from .eviction import ROUND_BYTES, Evictor
 from .timing import GraphTimer
 
 LAUNCH_US = 2.0  # one launch with one cold read, on an H100
+FP8_SPEED = 2  # of the tensor cores, as a multiple of their 16-bit rate
 
 
 class Work(NamedTuple):
     """What any solution must do."""
 
     bytes: int
-    flops: int = 0
+    flops: int = 0  # in 16-bit products
+    fp8_flops: int = 0
 
 
 class Rates(NamedTuple):
@@ -22,7 +24,7 @@ class Rates(NamedTuple):
     flops_per_us: float  # in a bfloat16 matrix product
 
     def floor_us(self, work: Work) -> float:
-        return LAUNCH_US + max(work.bytes / self.bytes_per_us, work.flops / self.flops_per_us)
+        return LAUNCH_US + max(work.bytes / self.bytes_per_us, (work.flops + work.fp8_flops / FP8_SPEED) / self.flops_per_us)
 
 
 # Measured once, so that the floor stays the same from run to run.

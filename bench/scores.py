@@ -4,6 +4,8 @@ import torch
 
 MEAN, SPREAD = -2.5, 1.7  # of published fits to indexer scores
 NEWEST, NEWEST_BONUS = 128, 3  # the newest tokens score higher
+FORCED_FIRST, FORCED_NEWEST = 64, 512
+MOSTLY = 0.9
 INDEXER_HEADS, INDEXER_DIM = 64, 128  # DeepSeek V3.2's
 SCALES = (1, 16, 256)  # a key is the sum of parts shared by this many neighbours: a token, a phrase, a passage
 
@@ -29,6 +31,15 @@ def make_scores(kind: str, lens: torch.Tensor, width: int) -> torch.Tensor:
             return noise.add_(6 * (column % 1024 >= 1000))
         case "runs":  # neighbours share a score
             return noise[:, column // 16 * 16]
+        case "forced":  # as an engine keeps a request's first and newest tokens
+            kept = (column < FORCED_FIRST) | (column >= lens[:, None] - FORCED_NEWEST)
+            return noise.mul_(SPREAD).add_(MEAN).masked_fill_(kept, 1e9)
+        case "heavy_tails":
+            return noise.cauchy_()
+        case "mostly_zero":
+            return noise.masked_fill_(torch.rand_like(noise) < MOSTLY, 0)
+        case "mostly_masked":
+            return noise.masked_fill_(torch.rand_like(noise) < MOSTLY, -torch.inf)
     raise ValueError(f"unknown kind of scores: {kind!r}")
 
 

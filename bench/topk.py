@@ -17,8 +17,14 @@ from .scores import make_scores
 
 K, M = 1 << 10, 1 << 20
 SHORTEST_MIXED = 1 * K
+ONE_LONG_RATIO = 256  # one row of 1M among rows of 4096
 MAIN = (("bfloat16", 1024), ("float32", 2048))  # (dtype, k)
 UNWRITTEN = -7
+
+
+def mixed_lens(count: int, longest: int) -> torch.Tensor:
+    """Log-uniform lengths in a random order, as floats."""
+    return torch.logspace(math.log2(min(SHORTEST_MIXED, longest)), math.log2(longest), count, base=2)[torch.randperm(count)]
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class TopkCell(Cell):
     rows: int
     length: int  # the longest row
     width: int  # the padded width that a CUDA graph would have captured
-    lens: str = "equal"  # or "mixed": log-uniform; or "causal": each row one longer than the last
+    lens: str = "equal"  # or "mixed": log-uniform; "one_long": the first row only; "causal": each row one longer than the last
     data: str = "typical"
 
     def __str__(self) -> str:
@@ -43,8 +49,9 @@ class TopkCell(Cell):
 
     def make_lens(self, device: torch.device) -> torch.Tensor:
         if self.lens == "mixed":
-            shortest = min(SHORTEST_MIXED, self.length)
-            lens = torch.logspace(math.log2(shortest), math.log2(self.length), self.rows, base=2)[torch.randperm(self.rows)]
+            lens = mixed_lens(self.rows, self.length)
+        elif self.lens == "one_long":
+            lens = torch.tensor([self.length] + [self.length // ONE_LONG_RATIO] * (self.rows - 1))
         elif self.lens == "causal":
             lens = torch.arange(self.length - self.rows + 1, self.length + 1)
         else:
@@ -75,7 +82,8 @@ class TopkProblem(Problem):
         picked = self.logits[:rows].gather(1, indices.clamp(0, self.cell.width - 1)).masked_fill(indices == -1, -math.inf)
         inside = ((indices >= -1) & (indices < self.lens[:rows, None])).all()
         distinct = ((indices.diff() != 0) | (indices[:, 1:] == -1)).all()
-        return bool(inside & distinct & (picked.sort(descending=True).values == self.expected[:rows]).all())
+        full = ((indices >= 0).sum(1) == self.lens[:rows].clamp(max=self.cell.k)).all()  # -1 must not pass for a score of -inf
+        return bool(inside & distinct & full & (picked.sort(descending=True).values == self.expected[:rows]).all())
 
     def select(self, **options: Any) -> torch.Tensor:
         return cute_topk.indexer_topk(self.logits, self.lens, self.cell.k, out=self.out, **options)

@@ -2,14 +2,20 @@
 
 from .data import DATA
 from .host import HOST
+from .indexer import INDEXER
+from .layer import LAYER
 from .options import OPTIONS
 from .rows import ROWS
 from .speed import ATTENTION, LENGTHS, TOKENS, TOPK
+from .uneven import UNEVEN
 
 SUITES = {
     "host": HOST,  # first: once the profiler has run, every launch of the process is slower
+    "layer": LAYER,
+    "indexer": INDEXER,
     "topk": TOPK,
     "attention": ATTENTION,
+    "uneven": UNEVEN,
     "options": OPTIONS,
     "rows": ROWS,
     "tokens": TOKENS,

@@ -1,22 +1,19 @@
 """What each option adds to a call that does the same work without it."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-import cute_topk
 from cute_topk import Selected
 from cute_topk.compat.onnxruntime import sparse_paged_attention
-from cute_topk.signatures import BlockMax, OnnxPrologue, TopK
+from cute_topk.signatures import OnnxPrologue, TopK
 
 from ..attention import PAGE_SIZE, RUN, AttentionCell, GqaProblem, MlaProblem, expand_runs, slots_of
-from ..comparison import OURS, Cell, Contender, Problem, Record
-from ..floor import Work
+from ..block_max import BlockMaxCell
+from ..comparison import OURS, Contender, Problem, Record
 from ..peers import Peers
-from ..scores import make_scores
 from ..topk import MAIN, K, M, TopkCell, TopkProblem
 from .suite import Suite, cell_table
 
@@ -53,42 +50,6 @@ class TopkOptions(TopkProblem):
             return False
         row_starts = torch.arange(self.cell.rows, device=slots.device)[:, None] * self.cell.width
         return self.is_selection(self.page_of[slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE - row_starts)
-
-
-@dataclass(frozen=True)
-class BlockMaxCell(Cell):
-    dtype: str
-    rows: int
-    length: int
-    block_size: int
-
-    def __str__(self) -> str:
-        return f"{self.dtype} {self.rows}x{self.length} blocks of {self.block_size}"
-
-    def signatures(self) -> list[Any]:
-        return [BlockMax(dtype=getattr(torch, self.dtype))]
-
-    def problem(self, seed: int, device: torch.device) -> Problem:
-        return BlockMaxProblem(self, device)
-
-
-class BlockMaxProblem(Problem):
-    def __init__(self, cell: BlockMaxCell, device: torch.device) -> None:
-        self.cell, self.lens = cell, torch.full((cell.rows,), cell.length, dtype=torch.int32, device=device)
-        self.logits = make_scores("typical", self.lens, cell.length).to(getattr(torch, cell.dtype))
-        self.expected = self.logits.unflatten(1, (-1, cell.block_size)).amax(-1).float()
-        self.expected[:, -1] = math.inf
-        self.out = torch.empty_like(self.expected)
-
-    def work(self) -> Work:
-        return Work(self.logits.nbytes + self.out.nbytes)
-
-    def spoil_output(self) -> None:
-        self.out.fill_(math.nan)
-
-    def contenders(self, peers: Peers | None) -> dict[str, Contender]:
-        call = functools.partial(cute_topk.block_max, self.logits, self.lens, self.cell.block_size, out=self.out)
-        return {OURS: Contender(call, lambda out: torch.equal(out, self.expected))}
 
 
 @dataclass(frozen=True)

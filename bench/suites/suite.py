@@ -1,5 +1,6 @@
 """What a suite is, and the summaries that several share."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -28,9 +29,19 @@ class Suite(NamedTuple):
     has_groups: bool = False  # whether `group_lines` applies
 
 
-def best_peer_us(record: Record) -> float | None:
+def compare_by_class(cells: Iterable[Cell], bench: Bench) -> Iterator[Record]:
+    """As `compare`, but cells of two classes never share a graph. A prefill lowers the clock, which would slow a decode beside it."""
+    for _, alike in itertools.groupby(cells, type):
+        yield from compare(alike, bench)
+
+
+def best_peer(record: Record) -> str | None:
     """A peer that gave a wrong result does not count."""
-    return min((us for name, us in record.us.items() if name in RANKED and name not in record.wrong), default=None)
+    return min((name for name in record.us if name in RANKED and name not in record.wrong), key=record.us.__getitem__, default=None)
+
+
+def best_peer_us(record: Record) -> float | None:
+    return record.us[name] if (name := best_peer(record)) else None
 
 
 class GroupScore(NamedTuple):
@@ -53,7 +64,7 @@ def group_scores(records: Sequence[Record]) -> Iterator[GroupScore]:
             cells=len(own),
             right=sum(record.right for record in own),
             over_peer=[best / record.us[OURS] for record in timed if (best := best_peer_us(record))],
-            over_torch=[record.us[TORCH] / record.us[OURS] for record in timed if TORCH not in record.wrong],
+            over_torch=[record.us[TORCH] / record.us[OURS] for record in timed if TORCH in record.us and TORCH not in record.wrong],
             of_floor=[record.us[OURS] / record.floor_us for record in timed if record.floor_us],
         )
 

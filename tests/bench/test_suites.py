@@ -63,6 +63,13 @@ def test_a_wrong_selection_is_marked(spoil, monkeypatch):
     assert [record.wrong for record in compare([TOPK], cpu_bench())] == [["ours"]]
 
 
+def test_an_empty_slot_does_not_pass_for_a_masked_score():
+    problem = TopkCell("long", "float32", 50, 3, 100, 128, data="mostly_masked").problem(0, CPU)
+    indices = problem.select()
+    assert problem.is_selection(indices)
+    assert not problem.is_selection(indices.masked_fill(problem.logits.gather(1, indices.long()).isinf(), -1))
+
+
 def test_a_call_that_ignores_new_data_is_marked(monkeypatch):
     first_results = {}
 
