@@ -25,8 +25,12 @@ class Results:
     records: list[Record] = field(default_factory=list)
 
     @property
+    def is_whole(self) -> bool:
+        return len(self.records) >= self.cells
+
+    @property
     def title(self) -> str:
-        partial = f", {len(self.records)} of {self.cells} cells" * (len(self.records) < self.cells)
+        partial = f", {len(self.records)} of {self.cells} cells" * (not self.is_whole)
         return f"{self.gpu}{', cold code' * self.cold_code}{partial}"
 
     @property
