@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from cute_topk.kernels.topk.config import SAMPLE_VECTORS, SAMPLERS, SCRAMBLE
+from cute_topk.kernels.topk.config import SAMPLE_HASH, SAMPLE_VECTORS, SAMPLERS
 from cute_topk.ops.topk import overriding
 
 from .comparison import OURS, Contender, Problem
@@ -31,8 +31,8 @@ def sampled(length: int, dtype: torch.dtype, draws: int, seed: int) -> torch.Ten
     section, bits = (length // taken - 2) // draws, SAMPLERS.bit_length() - 1
     firsts = []
     for stratum in range(SAMPLERS):
-        noise = (seed + stratum) * SCRAMBLE[0] & word
-        noise = (noise ^ noise >> 15) * SCRAMBLE[1]
+        noise = (seed + stratum) * SAMPLE_HASH[0] & word
+        noise = (noise ^ noise >> 15) * SAMPLE_HASH[1]
         for draw in range(draws):
             point = stratum << 32 - bits | (noise * (2 * draw + 1) & word) >> bits
             firsts.append((1 + draw * section + (point * section >> 32)) * taken)

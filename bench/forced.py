@@ -8,7 +8,7 @@ import torch
 from cute_topk import jit
 from cute_topk.kernels.contract import Device, KernelConfig, Limits
 from cute_topk.kernels.topk import config
-from cute_topk.kernels.topk.arguments import OnNan, Problem
+from cute_topk.kernels.topk.config import OnNan, Problem
 from cute_topk.kernels.topk.tuning import Table
 from cute_topk.ops import plans, records, topk, workspace
 

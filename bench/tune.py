@@ -18,8 +18,8 @@ from .topk import MAIN, TopkCell, TopkProblem
 LEAST_GAIN = 0.005  # about the noise in a mean over a tier's cells
 COMPILED = {"threads": (256, 384, 512), "vectors": (2, 4), "stages": (2, 3, 4)}
 SCALED = (
-    *("unsampled", "alone_bytes", "samples_in_top", "team_samples_in_top"),
-    *("prefetched_bytes", "readers", "deal_cost_bytes", "share_bytes"),
+    *("max_resident_len", "single_block_bytes", "samples_in_top", "cluster_samples_in_top"),
+    *("prefetched_bytes", "saturating_blocks", "split_cost_bytes", "min_split_bytes"),
 )
 # None is a length of the benchmark, so that its figures stay a fair test of the table.
 WORKLOADS = (

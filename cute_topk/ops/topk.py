@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import jit, reference
 from ..kernels.contract import Device, Limits
 from ..kernels.topk import config
-from ..kernels.topk.arguments import Arguments, OnNan, OutputForm, Outputs, Problem
+from ..kernels.topk.config import Arguments, OnNan, OutputForm, Outputs, Problem
 from . import checks, plans, records, workspace
 from .op import op
 from .plans import KernelCall, Work
@@ -149,7 +149,7 @@ def topk_call(signature: TopK, device: Device, problem: Problem, choice: config.
     """The launch for a checked problem. A benchmark may make the `choice` of kernel and grid itself."""
     rows, width = problem.bounds.rows, problem.bounds.width
     choice = choice or config.choose(signature._variants(device.limits), device, rows, width, signature.k, workspace.MOST_LIST_BYTES)
-    arguments = Arguments(problem, *_shortcuts(problem), choice.division, seed=0, headers=0, lists=0, trace=0)._replace(**_overrides)
+    arguments = Arguments(problem, *_shortcuts(problem), choice.work_limits, seed=0, headers=0, lists=0, trace=0)._replace(**_overrides)
     wrap = partial(_with_seed_and_workspace, device, rows, choice.list_bytes)
     return KernelCall(signature, choice.config, choice.grid, arguments, choice.cluster, wrap)
 

@@ -17,7 +17,7 @@ from .tiny import cpu_bench
 def test_a_neighbour_differs_in_one_field(tier):
     changes = [[name for name, value in asdict(other).items() if value != getattr(tier, name)] for other in tune.neighbours(tier, False)]
     assert all(len(names) == 1 for names in changes)
-    assert {"stages", "unsampled", "deal_cost_bytes"} <= {names[0] for names in changes}
+    assert {"stages", "max_resident_len", "split_cost_bytes"} <= {names[0] for names in changes}
     assert all(other.prefetched_bytes % 16 == 0 for other in tune.neighbours(tier, True))
 
 
@@ -30,11 +30,11 @@ def test_the_fastest_neighbour_is_kept(gpu, monkeypatch):
     monkeypatch.setattr(tune, "WORKLOADS", [(20_000, "mixed", "typical")])
     monkeypatch.setattr(tune, "MAIN", [("float32", 64)])
     monkeypatch.setattr(tune, "WIDTH", 20_000)
-    monkeypatch.setattr(tune, "SCALED", ["unsampled"])
+    monkeypatch.setattr(tune, "SCALED", ["max_resident_len"])
     monkeypatch.setattr(tune, "_row_counts", lambda tier, device: [2])
     bench = Bench(gpu, lambda contenders: [5.0, 6.0, 4.0], Rates(1e3, 1e6))
     start = tuning.table(tune.described(gpu).limits.arch)
-    assert tune.tuned_table(bench, 1, quick=True) == tuple(replace(tier, unsampled=tier.unsampled * 3 // 2) for tier in start)
+    assert tune.tuned_table(bench, 1, quick=True) == tuple(replace(tier, max_resident_len=tier.max_resident_len * 3 // 2) for tier in start)
 
 
 def test_phases_are_those_of_the_slowest_block_across_a_wrap_of_the_clock():

@@ -27,7 +27,7 @@ ROWS_FOR_EACH_KERNEL = (3, 12, 20)  # on 8 SMs
 
 @pytest.mark.parametrize(("dtype", "k", "order"), SIGNATURES, ids=short_name)
 def test_each_kernel_on_a_small_case(gpu, dtype, k, order):
-    """Rows that are sampled, copied whole and shorter than k, and then one that is dealt."""
+    """Rows that are sampled, copied whole and shorter than k, and then one that is split."""
     with jit.pretend(sm_count=8, largest_cluster=2):
         for rows in ROWS_FOR_EACH_KERNEL:
             select(scores(rows, 40_000, gpu, dtype=dtype), integers(([39_999, 5000, 100] * 7)[:rows], gpu), k // 2, order=order)
@@ -114,7 +114,7 @@ def test_the_number_of_kernels(arch, dtype):
 
 @pytest.mark.parametrize("sm_count", [132, 148, 188])
 @pytest.mark.parametrize("k", [1, 4096])
-def test_dealt_blocks_fit_the_workspace(sm_count, k):
+def test_split_rows_fit_the_workspace(sm_count, k):
     limits = LIMITS["sm_90a"]
     device = Device(0, "any", "sm_90a", limits, sm_count, ((16, 7), (2, sm_count // 2), (1, sm_count)))
     configs = config.variants("float32", k, None, limits)

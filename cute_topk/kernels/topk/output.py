@@ -1,4 +1,4 @@
-"""Writing a block's share of the winners, mapped as the caller asked."""
+"""This phase writes a block's slice of the winners to global memory, mapped as the caller asked."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,134 +13,147 @@ from ..primitives.arithmetic import INT_MAX, INT_MIN, bfind, divide, in_range, m
 from ..primitives.asm import Fixed
 from ..primitives.memory import load, load_if, load_per_row_wide, prefetch, store, store_narrow
 from ..primitives.threads import thread
-from .arguments import OutputForm
-from .assignment import Job
 from .block import Block
-from .placement import Share
+from .config import OutputForm
+from .rank import OutputSlice
+from .schedule import RowWork
 from .scores import minus_infinity
 
-_GROUP = 2  # winners whose table entries and scores a thread fetches at once
-_LINE_BYTES = 128
-_Mapping = Callable[[Int32, list[Int32]], list[Int32]]  # takes the number of a thread's first winner, and its winners' positions
+_GROUP = 2  # winners whose table entries and scores a thread loads at once, in the general form
+_LINE_BYTES = 128  # of the L2 cache
+
+# A mapping takes the index of a thread's first winner and the positions of its winners, and returns what to write.
+_Mapping = Callable[[Int32, list[Int32]], list[Int32]]
 
 
 @cute.jit
-def with_table(block: Block, job: Job) -> Job:
-    """Find the row's page table while its scores are on their way."""
+def find_page_table(block: Block, work: RowWork) -> RowWork:
+    """Fill in `work.table` and `work.pages`, if there is a page table. Call it while the row's scores are in flight."""
     outputs = block.problem.outputs
     if outputs.table.address != 0:
-        table, width = table_row(outputs.table, job.row)
-        job = job._replace(table=table, pages=minimum(width, divide(job.length - 1, outputs.page_size) + 1))
-    return job
+        table, width = table_row(outputs.table, work.row)
+        work = work._replace(table=table, pages=minimum(width, divide(work.row_len - 1, outputs.page_size) + 1))
+    return work
 
 
-def prefetch_table(job: Job) -> None:
-    """One line a thread, so that `write` finds the entries in the L2 cache. Of a table of tiny pages that is only the start."""
-    entry = (thread() * job.parts + job.part) * (_LINE_BYTES // 4)
-    prefetch(job.table + to_u64(entry * 4), when=entry < job.pages)
+def prefetch_page_table(work: RowWork) -> None:
+    """Prefetch the row's page table to L2, one line a thread. With tiny pages that covers only the table's start."""
+    entry = (thread() * work.parts + work.part) * (_LINE_BYTES // 4)
+    prefetch(work.table + to_u64(entry * 4), when=entry < work.pages)
 
 
 class EarlyEntries(Fixed):
-    """The table entries of a block's first winners, one in each thread.
+    """`EarlyEntries` holds the page table entries of a block's first winners, one in each thread's registers.
 
-    The L1 cache has room for few misses, so hundreds of scattered entries take several round trips. A leader can hide those behind
-    the ranking of its finalists.
+    The L1 cache has room for few outstanding misses, so hundreds of scattered entries take several round trips. A
+    leader hides those by loading the entries while it ranks its finalists.
     """
 
-    def __init__(self, block: Block, job: Job) -> None:
-        self.block, self.job = block, job
-        self.count, self.entry = cute.make_rmem_tensor(1, Int32), cute.make_rmem_tensor(1, Int32)
-        self.count[0], self.entry[0] = 0, -1
+    def __init__(self, block: Block, work: RowWork) -> None:
+        self.block = block
+        self.work = work
+        self.count = cute.make_rmem_tensor(1, Int32)
+        self.entry = cute.make_rmem_tensor(1, Int32)
+        self.count[0] = 0
+        self.entry[0] = -1
 
     def fetch(self, placed: Int32) -> None:
+        """Start loading the entries of the `placed` winners that are known so far."""
         block = self.block
-        if not block.config.order:  # which would move the winners
+        if not block.config.order:  # ordering would move the winners
             position = load_if(thread() < placed, block.winners + thread() * 4, -1)
             self.count[0] = minimum(placed, block.threads)
-            self.entry[0] = _entry(self.job, position >> bfind(block.problem.outputs.page_size))
+            self.entry[0] = _load_entry(self.work, position >> bfind(block.problem.outputs.page_size))
 
 
 @cute.jit
-def write(block: Block, job: Job, share: Share, spoiled: Boolean, early: EarlyEntries) -> None:
-    """A position of -1 is an empty slot. A `spoiled` row selects position 0 throughout."""
+def write_output(block: Block, work: RowWork, out_slice: OutputSlice, has_nan: Boolean, early: EarlyEntries) -> None:
+    """Write this block's slice of every output. A position of -1 is an empty slot, and `has_nan` makes all positions 0."""
     outputs = block.problem.outputs
-    if (block.output_form == OutputForm.PLAIN.value) & ~spoiled:
-        _write_words(block, job, share, _unchanged)
-    elif (block.output_form == OutputForm.PAGED.value) & ~spoiled & (job.pages > 0):
-        _write_words(block, job, share, partial(_through_table, job, early, bfind(outputs.page_size)))
+    if (block.output_form == OutputForm.PLAIN.value) & ~has_nan:
+        _write_int32(block, work, out_slice, lambda first, positions: positions)
+    elif (block.output_form == OutputForm.PAGED.value) & ~has_nan & (work.pages > 0):
+        _write_int32(block, work, out_slice, partial(_map_through_table, work, early, bfind(outputs.page_size)))
     else:
-        table, width = table_row(outputs.table, job.row)
-        offset = load_per_row_wide(outputs.offsets, job.row)
-        for i in cutlass.range(thread(), share.count, _GROUP * block.threads, unroll=1):
-            _write_group(block, job, share, i, spoiled, table, width, offset)
+        table, width = table_row(outputs.table, work.row)
+        offset = load_per_row_wide(outputs.offsets, work.row)
+        for i in cutlass.range(thread(), out_slice.count, _GROUP * block.threads, unroll=1):
+            _write_general(block, work, out_slice, i, has_nan, table, width, offset)
 
 
 @cute.jit
-def _write_words(block: Block, job: Job, share: Share, mapped: _Mapping) -> None:
-    """The usual outputs take a tenth of the instructions of `_write_group`."""
-    target = _slot(block.problem.outputs.indices, job.row, share.first + thread(), 4)
-    at_once = 4 if const_expr(block.config.order is not None) else 2  # an ordered row is written by one block
-    for i in cutlass.range(thread(), share.count, at_once * block.threads, unroll=1):
-        _write_some(block, share, mapped, target, i, at_once)
-        target += at_once * block.threads * 4
+def _write_int32(block: Block, work: RowWork, out_slice: OutputSlice, mapping: _Mapping) -> None:
+    """Write the output in the PLAIN or the PAGED form, in a tenth of the instructions of `_write_general`."""
+    target = _slot_address(block.problem.outputs.indices, work.row, out_slice.first + thread(), 4)
+    group = 4 if const_expr(block.config.order is not None) else 2  # one block writes all of an ordered row
+    for i in cutlass.range(thread(), out_slice.count, group * block.threads, unroll=1):
+        _write_int32_group(block, out_slice, mapping, target, i, group)
+        target += group * block.threads * 4
 
 
-def _write_some(block: Block, share: Share, mapped: _Mapping, target: Int64, first: Int32, count: int) -> None:
-    skips = range(block.threads, count * block.threads, block.threads)
-    later = [load_if(first + skip < share.count, block.winners + (first + skip) * 4, -1) for skip in skips]
-    index, *indices = mapped(first, [load(block.winners + first * 4), *later])
+def _write_int32_group(block: Block, out_slice: OutputSlice, mapping: _Mapping, target: Int64, first: Int32, group: int) -> None:
+    """Write up to `group` winners that lie `block.threads` apart. The one at `first` must exist."""
+    skips = range(block.threads, group * block.threads, block.threads)
+    later = [load_if(first + skip < out_slice.count, block.winners + (first + skip) * 4, -1) for skip in skips]
+    index, *indices = mapping(first, [load(block.winners + first * 4), *later])
     store(target, index)
     for skip, index in zip(skips, indices, strict=True):
-        store(target + skip * 4, index, when=first + skip < share.count)
+        store(target + skip * 4, index, when=first + skip < out_slice.count)
 
 
-def _unchanged(first: Int32, positions: list[Int32]) -> list[Int32]:
-    return positions
-
-
-def _through_table(job: Job, early: EarlyEntries, page_bits: Int32, first: Int32, positions: list[Int32]) -> list[Int32]:
-    pages, held = [position >> page_bits for position in positions], in_range(first, early.count[0])
-    entries = [_entry(job, where(held, -1, pages[0])), *(_entry(job, page) for page in pages[1:])]
-    entries[0] = where(held, early.entry[0], entries[0])
+def _map_through_table(work: RowWork, early: EarlyEntries, page_bits: Int32, first: Int32, positions: list[Int32]) -> list[Int32]:
+    """Map positions to cache slots, with pages of 2**page_bits. A missing page, or a slot beyond int32, gives -1."""
+    pages = [position >> page_bits for position in positions]
+    is_early = in_range(first, early.count[0])
+    entries = [_load_entry(work, where(is_early, -1, pages[0])), *(_load_entry(work, page) for page in pages[1:])]
+    entries[0] = where(is_early, early.entry[0], entries[0])
     return [
         where(in_range(entry, (INT_MAX >> page_bits) + 1), position + (entry - page << page_bits), -1)
         for position, page, entry in zip(positions, pages, entries, strict=True)
     ]
 
 
-def _entry(job: Job, page: Int32) -> Int32:
-    return load_if(in_range(page, job.pages), job.table + to_u64(page) * 4, -1)
+def _load_entry(work: RowWork, page: Int32) -> Int32:
+    """Load one entry of the row's page table, or return -1 if the page is out of range."""
+    return load_if(in_range(page, work.pages), work.table + to_u64(page) * 4, -1)
 
 
-def _write_group(block: Block, job: Job, share: Share, first: Int32, spoiled: Boolean, table: Int64, width: Int32, offset: Int64) -> None:
-    outputs, config = block.problem.outputs, block.config
-    paged, scored = outputs.table.address != 0, outputs.values.address != 0
-    fetched = []
+def _write_general(
+    block: Block, work: RowWork, out_slice: OutputSlice, first: Int32, has_nan: Boolean, table: Int64, width: Int32, offset: Int64
+) -> None:
+    """Write up to _GROUP winners to every output, under any options. All the loads are issued before the first store."""
+    outputs = block.problem.outputs
+    config = block.config
+    paged = outputs.table.address != 0
+    wants_values = outputs.values.address != 0
+    loaded = []
     for i in (first + j * block.threads for j in range(_GROUP)):
-        position = load_if((i < share.count) & ~spoiled, block.winners + i * 4, where(i < share.count, 0, -1))
+        position = load_if((i < out_slice.count) & ~has_nan, block.winners + i * 4, where(i < out_slice.count, 0, -1))
         page = divide(position + Int32(offset), outputs.page_size)
         entry = load_if(paged & (position >= 0) & in_range(page, width), table + Int64(page) * 4, -1)
-        source = job.scores + Int64(position) * config.score_bytes
-        fetched.append(
-            (i, position, page, entry, load_if(scored & (position >= 0), source, minus_infinity(config.dtype), element=config.element))
-        )
+        source = work.scores + Int64(position) * config.score_bytes
+        score = load_if(wants_values & (position >= 0), source, minus_infinity(config.dtype), element=config.element)
+        loaded.append((i, position, page, entry, score))
 
-    for i, position, page, entry, score in fetched:
-        slot, present = share.first + i, i < share.count
+    for i, position, page, entry, score in loaded:
+        slot = out_slice.first + i
+        present = i < out_slice.count
         index = where(paged, Int64(entry - page) * Int64(outputs.page_size), 0) + offset + Int64(position)
         fits = (paged | (index >= offset)) & ((outputs.wide != 0) | ((index >= INT_MIN) & (index <= INT_MAX)))
         index = where((position >= 0) & (~paged | (entry >= 0)) & fits, index, outputs.fill)
-        _write_integer(outputs.indices, outputs.wide, job.row, slot, index, present)
+        _store_integer(outputs.indices, outputs.wide, work.row, slot, index, present)
         unmapped = where(position >= 0, Int64(position), outputs.fill)
-        _write_integer(outputs.positions, outputs.wide_positions, job.row, slot, unmapped, present & (outputs.positions.address != 0))
-        store_narrow(_slot(outputs.values, job.row, slot, config.score_bytes), score, 8 * config.score_bytes, when=present & scored)
+        _store_integer(outputs.positions, outputs.wide_positions, work.row, slot, unmapped, present & (outputs.positions.address != 0))
+        target = _slot_address(outputs.values, work.row, slot, config.score_bytes)
+        store_narrow(target, score, 8 * config.score_bytes, when=present & wants_values)
 
 
-def _slot(matrix: Matrix, row: Int32, slot: Int32, size: Any) -> Int64:
-    return matrix.address + to_u64(row) * matrix.pitch + to_u64(slot * size)
+def _slot_address(matrix: Matrix, row: Int32, slot: Int32, element_bytes: Any) -> Int64:
+    return matrix.address + to_u64(row) * matrix.pitch + to_u64(slot * element_bytes)
 
 
-def _write_integer(matrix: Matrix, wide: Int32, row: Int32, slot: Int32, value: Int64, when: Boolean) -> None:
-    target = _slot(matrix, row, slot, 4 + 4 * wide)
+def _store_integer(matrix: Matrix, wide: Int32, row: Int32, slot: Int32, value: Int64, when: Boolean) -> None:
+    """Store to a matrix of int32, or of int64 if `wide`."""
+    target = _slot_address(matrix, row, slot, 4 + 4 * wide)
     store(target, Int32(value), when=when & (wide == 0))
     store(target, Int32(value), Int32(value >> 32), when=when & (wide != 0))

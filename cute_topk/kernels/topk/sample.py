@@ -1,223 +1,271 @@
-"""Guessing a floor that k scores almost surely reach, and not many more.
+"""The sample gives a lower bound that k scores of the row almost surely reach, and not many more.
 
-Every block of a row takes the same sample. Each *draw* covers one section of the row, in which every sampler thread has a stratum
-and takes a few adjacent scores from a random place in it. The places come from a seed that is new for each launch, so no input is
-unlucky for long. A bad guess costs time and never changes the result.
+Every block of a row takes the same stratified sample, in one or more *draws*. A draw covers one *section* of the row.
+Each of the SAMPLERS threads has a *stratum* of that section, and takes a *sector*, 32 bytes of adjacent scores, from a
+random place in it. The seed is new for each launch, so no input is unlucky for long. A bad bound costs time, and never
+changes the result.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 
-from ..primitives.arithmetic import (
-    INT_MAX,
-    bfind,
-    divide,
-    fmax,
-    fmin,
-    join_words,
-    minimum,
-    mul_hi,
-    rcp,
-    shift_right,
-    sqrt,
-    to_u64,
-    where,
-)
-from ..primitives.asm import as_float, pin
+from ..primitives.arithmetic import INT_MAX, bfind, divide, fmax, fmin, join_words, minimum, mul_hi, rcp, shift_right, sqrt, to_u64, where
+from ..primitives.asm import Fixed, as_float, pin
 from ..primitives.memory import cp_async_64b, cp_async_commit, cp_async_wait, load, load_words, store
 from ..primitives.threads import count_in_block, lane, sync_block, sync_warp, thread, warp
-from .arguments import Event
-from .assignment import Job
-from .block import Block
-from .candidates import Samples
-from .config import SAMPLE_VECTORS, SAMPLERS, SCRAMBLE, TEAM_BINS
-from .histogram import Scale, accumulate, count, running_total, spread
-from .narrowing import Range, narrow
-from .scores import bound_above, greater, greatest_score, greatest_word, key_in, key_of, score_of, unpacked
-from .stream import Ring
-from .survivors import Sieve
-from .team import Team
+from .block import Binning, Block, add_to_bin, block_min_max, block_scan, scan_bins
+from .cluster import RowCluster
+from .config import CLUSTER_BINS, SAMPLE_HASH, SAMPLE_VECTORS, SAMPLERS, Event
+from .filter import Filter
+from .schedule import RowWork
+from .scores import comparand_above, key_of, key_part, max_in_word, max_of_words, max_score, score_of, unpack_scores
+from .stream import Ring, Visit
+from .threshold import KeyRange, narrow
 
-# A count with this many deviations and this many more than its mean comes up about once in 100,000 rows.
-_DEVIATIONS, _EXTRA = 4.0, 3.5
-_BOTH_HALVES = -0x7FFF8000  # the top bit of each
-_STRATUM_BITS, _WARPS, _TAKEN_BYTES = SAMPLERS.bit_length() - 1, SAMPLERS // 32, 16 * SAMPLE_VECTORS
-_FLOOR, _BINS, _SCALE = 0, 16, 32  # offsets in `at.guess`
+# A count exceeds its mean by this many standard deviations plus this margin in about one row of 100,000.
+_DEVIATIONS = 4.0
+_MARGIN = 3.5
+_SECTOR_BYTES = 16 * SAMPLE_VECTORS
+_STRATUM_BITS = SAMPLERS.bit_length() - 1
+_TOP_BITS = -0x7FFF8000  # 0x80008000: the top bit of each half of a word
+_LOWER_BOUND, _SAMPLE_BINS, _SURVIVOR_BINNING = 0, 16, 32  # byte offsets in `smem.sample_result`
 
 
-class Jitter(NamedTuple):
-    places: list[Int32]  # a random word for each of `_strata`
-    single: Int32  # which of the scores that the thread takes is its single one, in bytes
+class SampleOffsets(NamedTuple):
+    """`SampleOffsets` are a thread's random numbers. They depend on the seed alone, and not on the row."""
+
+    in_stratum: list[Int32]  # a random word for each of the thread's `_strata`
+    in_sector: Int32  # the byte offset of the thread's *single* score, one random score of each of its sectors
 
 
 class Draws(NamedTuple):
+    """`Draws` says how the sample covers a row. It is valid only in the samplers."""
+
     count: Int32  # a power of two
-    section: Int32  # its length, in what a thread takes at once
+    section: Int32  # the length of a section, in sectors
 
 
 def _strata() -> list[Int32]:
-    """Those that this thread fetches from. Adjacent lanes fetch adjacent vectors, which then cost one request."""
+    """Return the strata that this thread copies from. Adjacent lanes copy one sector, which then costs one request."""
     return [(thread() & -32) + divide(lane() + 32 * n, SAMPLE_VECTORS) for n in range(SAMPLE_VECTORS)]
 
 
-def jitter(block: Block) -> Jitter:
-    def scrambled(number: Int32) -> Int32:
-        word = (block.seed + number) * SCRAMBLE[0]
-        return (word ^ shift_right(word, 15)) * SCRAMBLE[1]
+def sample_offsets(block: Block) -> SampleOffsets:
+    """Hash the seed into this thread's random numbers, while the loads of `lens` are in flight."""
 
-    single = mul_hi(scrambled(~thread()), _TAKEN_BYTES) & -block.config.score_bytes
-    *places, single = pin([*map(scrambled, _strata()), single])
-    return Jitter(places, single)
+    def hashed(number: Int32) -> Int32:
+        word = (block.seed + number) * SAMPLE_HASH[0]
+        return (word ^ shift_right(word, 15)) * SAMPLE_HASH[1]
+
+    in_sector = mul_hi(hashed(~thread()), _SECTOR_BYTES) & -block.config.score_bytes
+    *in_stratum, in_sector = pin([*map(hashed, _strata()), in_sector])
+    return SampleOffsets(in_stratum, in_sector)
 
 
 @cute.jit
-def draw(block: Block, job: Job, span: Int32, noise: Jitter) -> Draws:
-    """Start fetching the sample into the list, as one group of copies. It avoids the row's first and last vectors."""
-    config, draws = block.config, Draws(Int32(0), Int32(0))
+def fetch_sample(block: Block, work: RowWork, draw_len_log2: Int32, offsets: SampleOffsets) -> Draws:
+    """Start copying the sample into the list's memory, as one cp.async group. It includes a barrier.
+
+    The sample avoids the row's first and last vectors, which may lie partly outside the row.
+    """
+    config = block.config
+    draws = Draws(Int32(0), Int32(0))
     if thread() < SAMPLERS:
-        halvings = minimum(bfind((job.length - 1) >> span) + 1, config.most_draws.bit_length() - 1)
-        draws = Draws(Int32(1) << halvings, (divide(job.length, _TAKEN_BYTES // config.score_bytes) - 2) >> halvings)
-        for n in cutlass.range(draws.count, unroll=1):
-            _fetch(block, job, draws, noise, n)
+        count_log2 = minimum(bfind((work.row_len - 1) >> draw_len_log2) + 1, config.max_draws.bit_length() - 1)
+        draws = Draws(Int32(1) << count_log2, (divide(work.row_len, _SECTOR_BYTES // config.score_bytes) - 2) >> count_log2)
+        for draw in cutlass.range(draws.count, unroll=1):
+            _fetch_draw(block, work, draws, offsets, draw)
     cp_async_commit()
     sync_block()  # or some samples would queue behind the other warps' far larger loads
     return draws
 
 
-def _fetch(block: Block, job: Job, draws: Draws, noise: Jitter, n: Int32) -> None:
-    source = (job.scores & -16) + to_u64(_TAKEN_BYTES + 16 * (thread() & SAMPLE_VECTORS - 1))
-    for i, (stratum, word) in enumerate(zip(_strata(), noise.places, strict=True)):
-        point = stratum << 32 - _STRATUM_BITS | shift_right(word * (2 * n + 1), _STRATUM_BITS)
-        place = mul_hi(point, draws.section) + n * draws.section
-        target = block.at.list + (n * SAMPLERS + (thread() & -32)) * _TAKEN_BYTES + (32 * i + lane()) * 16
-        cp_async_64b(target, source + to_u64(place) * _TAKEN_BYTES)
+def _fetch_draw(block: Block, work: RowWork, draws: Draws, offsets: SampleOffsets, draw: Int32) -> None:
+    source = (work.scores & -16) + to_u64(_SECTOR_BYTES + 16 * (thread() & SAMPLE_VECTORS - 1))
+    for i, (stratum, word) in enumerate(zip(_strata(), offsets.in_stratum, strict=True)):
+        fraction = stratum << 32 - _STRATUM_BITS | shift_right(word * (2 * draw + 1), _STRATUM_BITS)  # of the section, in 2^-32
+        sector = mul_hi(fraction, draws.section) + draw * draws.section
+        target = block.smem.list + (draw * SAMPLERS + (thread() & -32)) * _SECTOR_BYTES + (32 * i + lane()) * 16
+        cp_async_64b(target, source + to_u64(sector) * _SECTOR_BYTES)
 
 
-def _taken_at(block: Block, n: Int32) -> Int32:
-    return block.at.list + (n * SAMPLERS + thread()) * _TAKEN_BYTES
+def _sector_address(block: Block, draw: Int32) -> Int32:
+    return block.smem.list + (draw * SAMPLERS + thread()) * _SECTOR_BYTES
 
 
-def _single(block: Block, noise: Jitter, n: Int32) -> Float32:
-    return unpacked(block.config.dtype, [load(_taken_at(block, n) + noise.single, element=block.config.element)])[0]
+def _load_sector(block: Block, draw: Int32) -> list[Int32]:
+    return [word for offset in range(0, _SECTOR_BYTES, 16) for word in load_words(_sector_address(block, draw) + offset, 4)]
 
 
-def _taken(block: Block, n: Int32) -> list[Int32]:
-    return [word for offset in range(0, _TAKEN_BYTES, 16) for word in load_words(_taken_at(block, n) + offset, 4)]
+def _load_single(block: Block, offsets: SampleOffsets, draw: Int32) -> Float32:
+    raw = load(_sector_address(block, draw) + offsets.in_sector, element=block.config.element)
+    return unpack_scores(block.config.dtype, [raw])[0]
 
 
 @cute.jit
-def estimate(block: Block, job: Job, noise: Jitter, draws: Draws, ring: Ring) -> tuple[Sieve, Float32]:
-    """Returns the floor as a sieve and as a score. `survivors_scale` is ready after the next barrier."""
-    first = single = Float32(float("-inf"))
+def estimate_lower_bound(block: Block, work: RowWork, offsets: SampleOffsets, draws: Draws, ring: Ring) -> tuple[Filter, Float32]:
+    """Wait for the sample, and return the lower bound both as a filter and as a score.
+
+    The ring must have been filled since `fetch_sample`. It includes barriers, and after one more the block may call
+    `survivor_binning`.
+    """
+    first_single = single_max = Float32(float("-inf"))
     if thread() < SAMPLERS:
-        first, single = _count_samples(block, job, noise, draws, ring.stages)
+        first_single, single_max = _count_samples(block, work, offsets, draws, ring.stages)
     else:
-        _keep_step()
+        # Match the barriers of `block_min_max` and `scan_bins`. With named barriers, racecheck reports hazards across these.
+        for _ in range_constexpr(3):
+            sync_block()
     sync_block()
-    bound, edge, crowded_rank, depth = load_words(block.at.guess + _FLOOR, 4)
-    floor, sieve = as_float(edge), Sieve.above(bound, ring.chunks)
-    if warp() == block.config.warps - 1:  # of a short share, this warp has the least to filter
-        width, ceiling = load_words(block.at.guess + _BINS, 2)
-        store(block.at.guess + _SCALE, *Scale.zoomed(floor, as_float(width), depth - ceiling + 1)[:3], 0, when=lane() == 0)
+    comparand, edge, crowded_rank, bin_index = load_words(block.smem.sample_result + _LOWER_BOUND, 4)
+    lower_bound = as_float(edge)
+    row_filter = Filter.from_comparand(comparand, ring.chunks)
+    if warp() == block.config.warps - 1:  # if the block has few chunks, this warp has the least to filter
+        width, upper_bin = load_words(block.smem.sample_result + _SAMPLE_BINS, 2)
+        target = block.smem.sample_result + _SURVIVOR_BINNING
+        binning = Binning.refined(lower_bound, as_float(width), bin_index - upper_bin + 1)
+        store(target, *binning[:3], 0, when=lane() == 0)
     if crowded_rank != 0:
-        standing = _within_bin(block, crowded_rank, first, single, floor, depth < SAMPLERS - 1)
-        floor, sieve = score_of(key_in(standing)), Sieve.at(standing, ring.chunks)
-    return sieve, floor
+        sort_key = _bound_in_crowded_bin(block, crowded_rank, first_single, single_max, lower_bound, bin_index < SAMPLERS - 1)
+        lower_bound = score_of(key_part(sort_key))
+        row_filter = Filter.from_sort_key(sort_key, ring.chunks)
+    return row_filter, lower_bound
 
 
-def _keep_step() -> None:
-    """The barriers of `spread` and `accumulate`, for the other warps. With named barriers, racecheck reports hazards across these."""
-    for _ in range(3):
-        sync_block()
-
-
-def survivors_scale(block: Block) -> Scale:
-    """From the floor to a score that the k-th is rarely above."""
-    width, inverse, origin, _ = load_words(block.at.guess + _SCALE, 4, Float32)
-    return Scale(width, inverse, origin, TEAM_BINS - 2)
-
-
-def _safe_rank(mean: Float32) -> Int32:
-    """If `mean` threads hold one of the top k on average, this many hardly ever do. So the score of this rank is a floor."""
-    return Int32(mean + _DEVIATIONS * sqrt(mean * fmax(1.0 - mean * (1 / SAMPLERS), 0.0)) + (_EXTRA + 1))
-
-
-def _either(best_rank: Int32, single_rank: Int32) -> Int32:
-    """Two counts share a word, that of the best scores in the lower half. Adding this sets a half's top bit if it reaches its rank."""
-    return _BOTH_HALVES - best_rank - (single_rank << 16)
-
-
-def _crosses(before: Int32, through: Int32, ranks: Int32) -> Boolean:
-    return (((before + ranks) & _BOTH_HALVES) == 0) & (((through + ranks) & _BOTH_HALVES) != 0)
+def survivor_binning(block: Block) -> Binning:
+    """Return the bins for the survivors. They reach from the lower bound to a score that the k-th rarely exceeds."""
+    width, inverse, origin, _ = load_words(block.smem.sample_result + _SURVIVOR_BINNING, 4, Float32)
+    return Binning(width, inverse, origin, CLUSTER_BINS - 2)
 
 
 @cute.jit
-def _count_samples(block: Block, job: Job, noise: Jitter, draws: Draws, later_groups: int) -> tuple[Float32, Float32]:
-    """Two safe floors are counted at once, and the higher is published. Returns the thread's first single score, and its best.
+def _count_samples(block: Block, work: RowWork, offsets: SampleOffsets, draws: Draws, later_groups: int) -> tuple[Float32, Float32]:
+    """Build a histogram of the sample, and publish the lower bound. Returns the thread's first and greatest single score.
 
-    Each thread's best score gives a tight floor if high scores are scattered. A single score a draw does if neighbours are alike.
+    Two safe bounds are found at once, and the higher one is taken. The maximum of all that each thread sampled gives
+    a tight bound if high scores are scattered. The maximum of its single scores does if neighbouring scores are alike.
+    A bin counts the first kind in its low 16 bits, and the second in its high 16 bits.
+
+    `later_groups` cp.async groups may stay in flight. It writes two records of four words to `smem.sample_result`:
+
+    - At _LOWER_BOUND: the comparand, the bound, the rank to refine it to if its bin is crowded (else 0), its bin.
+    - At _SAMPLE_BINS: the bins' width, the bin of an upper estimate of the k-th score, `draws.section`, 0.
     """
     dtype = block.config.dtype
-    single_mean = Float32(draws.count * SAMPLERS * block.k) * rcp(Float32(job.length))
-    best_mean = fmin(single_mean * (_TAKEN_BYTES // block.config.score_bytes), 4.0 * SAMPLERS)
+    # These are the expected numbers of threads whose maximum of either kind is in the top k.
+    single_mean = Float32(draws.count * SAMPLERS * block.k) * rcp(Float32(work.row_len))
+    sector_mean = fmin(single_mean * (_SECTOR_BYTES // block.config.score_bytes), 4.0 * SAMPLERS)
     single_rank = minimum(_safe_rank(single_mean), SAMPLERS)
-    floor_ranks = _either(_safe_rank(best_mean), single_rank)
-    # The ceiling only places the next histogram's bins, and a quarter of the mean is rarely too low for that.
-    floor_ranks, ceiling_ranks = pin([floor_ranks, _either(Int32(best_mean * 0.25) + 1, Int32(single_mean * 0.25) + 1)])
+    lower_ranks = _pack_ranks(_safe_rank(sector_mean), single_rank)
+    # The upper estimate only places the next histogram's bins, and a quarter of the mean is rarely too low for that.
+    upper_ranks = _pack_ranks(Int32(sector_mean * 0.25) + 1, Int32(single_mean * 0.25) + 1)
+    lower_ranks, upper_ranks = pin([lower_ranks, upper_ranks])
     sync_warp()  # keeps that arithmetic ahead of the wait
 
     cp_async_wait(later_groups)
     sync_warp()
-    bests, first = greatest_word(dtype, _taken(block, Int32(0))), _single(block, noise, Int32(0))
-    single = first
-    for n in cutlass.range(1, draws.count, unroll=1):
-        bests, single = greatest_word(dtype, [*_taken(block, n), bests]), greater(single, _single(block, noise, n))
-    best = greatest_score(dtype, bests)
-    block.mark("sampled")
+    max_word = max_of_words(dtype, _load_sector(block, Int32(0)))
+    first_single = _load_single(block, offsets, Int32(0))
+    single_max = first_single
+    for draw in cutlass.range(1, draws.count, unroll=1):
+        max_word = max_of_words(dtype, [*_load_sector(block, draw), max_word])
+        single_max = max_score(single_max, _load_single(block, offsets, draw))
+    sector_max = max_in_word(dtype, max_word)
+    block.record_time("sampled")
 
-    least, greatest = spread(block, single, best, _WARPS)
-    scale = Scale.spanning(least, greatest, SAMPLERS - 1)
-    count(block, scale.address(block.at.bins, best))
-    count(block, scale.address(block.at.bins, single), weight=0x10000)
-    edge = where(thread() < scale.deepest, scale.lower_edge(thread()), least)
-    bound = bound_above(dtype, key_of(edge) - 1)
-    before, through = accumulate(block)
-    crowded = ((through >> 16) > 2 * single_rank) | (thread() == scale.deepest)
-    store(block.at.guess + _FLOOR, bound, edge, where(crowded, single_rank, 0), thread(), when=_crosses(before, through, floor_ranks))
-    store(block.at.guess + _BINS, scale.width, thread(), draws.section, 0, when=_crosses(before, through, ceiling_ranks))
-    return first, single
+    least, greatest = block_min_max(block, single_max, sector_max, SAMPLERS // 32)
+    binning = Binning.covering(least, greatest, SAMPLERS - 1)
+    add_to_bin(block, binning.address(block.smem.bins, sector_max))
+    add_to_bin(block, binning.address(block.smem.bins, single_max), weight=0x10000)
+
+    # From here on thread t stands for bin t.
+    edge = where(thread() < binning.last_bin, binning.lower_edge(thread()), least)
+    comparand = comparand_above(dtype, key_of(edge) - 1)
+    exclusive, inclusive = scan_bins(block)
+    crowded = ((inclusive >> 16) > 2 * single_rank) | (thread() == binning.last_bin)
+    crowded_rank = where(crowded, single_rank, 0)
+    store(
+        block.smem.sample_result + _LOWER_BOUND,
+        comparand,
+        edge,
+        crowded_rank,
+        thread(),
+        when=_first_to_reach(exclusive, inclusive, lower_ranks),
+    )
+    store(
+        block.smem.sample_result + _SAMPLE_BINS,
+        binning.width,
+        thread(),
+        draws.section,
+        0,
+        when=_first_to_reach(exclusive, inclusive, upper_ranks),
+    )
+    return first_single, single_max
+
+
+def _safe_rank(mean: Float32) -> Int32:
+    """Return the rank, among the threads' maxima, of one that is almost surely a lower bound.
+
+    If on average `mean` threads hold a score of the top k, this many hardly ever do.
+    """
+    return Int32(mean + _DEVIATIONS * sqrt(mean * fmax(1.0 - mean * (1 / SAMPLERS), 0.0)) + (_MARGIN + 1))
+
+
+def _pack_ranks(sector_rank: Int32, single_rank: Int32) -> Int32:
+    """Return a word that, added to two 16-bit counts, sets the top bit of each count that has reached its rank."""
+    return _TOP_BITS - sector_rank - (single_rank << 16)
+
+
+def _first_to_reach(exclusive: Int32, inclusive: Int32, ranks: Int32) -> Boolean:
+    """Return whether a bin with these prefix sums is the first in which either count reaches its rank."""
+    return (((exclusive + ranks) & _TOP_BITS) == 0) & (((inclusive + ranks) & _TOP_BITS) != 0)
+
+
+class _OnePerThread(Fixed):
+    """`_OnePerThread` offers one score in each thread's registers as the candidates for `narrow`."""
+
+    def __init__(self, score: Float32, position: Int32) -> None:
+        self.score = score
+        self.position = position
+
+    def fold(self, visit: Visit, state: Any) -> Any:
+        return visit(state, self.score, self.position)
 
 
 @cute.jit
-def _within_bin(block: Block, rank: Int32, first: Float32, single: Float32, edge: Float32, edge_is_safe: Boolean) -> Int64:
-    """A floor for a bin that holds far more than was asked for.
+def _bound_in_crowded_bin(
+    block: Block, rank: Int32, first_single: Float32, single_max: Float32, edge: Float32, edge_is_safe: Boolean
+) -> Int64:
+    """Return a tighter lower bound, as a sort key, when the bound's bin holds far more samples than `rank`.
 
-    That is mostly a plateau at the bin's edge. Its early scores stand highest, so the floor is the position by which the first
-    draw has seen enough of them.
+    The cause is usually a plateau of equal scores at the bin's edge. Its earliest scores have the greatest sort keys,
+    so the bound is the edge, at the position by which the first draw has seen `rank` scores that reach it. If that does
+    not help, a radix select over the samples finds the bound.
     """
-    block.note(Event.CROWDED_SAMPLE)
-    section = load(block.at.guess + _BINS + 8)
-    enough_at = count_in_block(running_total(block, where(first < edge, 0, 1)) < rank)
-    cut = enough_at < SAMPLERS
-    floor = join_words(where(cut, ~_stratum_end(block, section, enough_at), 0), key_of(edge))
-    if (count_in_block(~(single <= edge)) > 2 * rank) | ~(cut | edge_is_safe):
-        block.note(Event.NARROWED_SAMPLE)
-        placed = (thread() < SAMPLERS) & (key_of(first) == key_of(single))
-        samples = Samples(single, where(placed, _stratum_end(block, section, thread()), INT_MAX - thread()))
-        floor = narrow(block, Team(block), samples, Range.everything(rank), 2).low
-    return floor
+    block.record_event(Event.CROWDED_SAMPLE)
+    section = load(block.smem.sample_result + _SAMPLE_BINS + 8)
+    last_stratum = count_in_block(block_scan(block, where(first_single < edge, 0, 1)) < rank)
+    has_cut = last_stratum < SAMPLERS
+    lower_bound = join_words(where(has_cut, ~_stratum_end(block, section, last_stratum), 0), key_of(edge))
+    if (count_in_block(~(single_max <= edge)) > 2 * rank) | ~(has_cut | edge_is_safe):
+        block.record_event(Event.NARROWED_SAMPLE)
+        in_first_draw = (thread() < SAMPLERS) & (key_of(first_single) == key_of(single_max))
+        samples = _OnePerThread(single_max, where(in_first_draw, _stratum_end(block, section, thread()), INT_MAX - thread()))
+        lower_bound = narrow(block, RowCluster(block), samples, KeyRange.everything(rank), max_members=2).low
+    return lower_bound
 
 
 def _stratum_end(block: Block, section: Int32, stratum: Int32) -> Int32:
-    """A position past all that the first draw can take from it. No two strata have the same."""
-    places = Int32(to_u64(section) * to_u64(stratum + 1) >> _STRATUM_BITS)
-    return (places + 2) * (_TAKEN_BYTES // block.config.score_bytes) + stratum
+    """Return a position past all that the first draw can take from a stratum. No two strata get the same one."""
+    sectors = Int32(to_u64(section) * to_u64(stratum + 1) >> _STRATUM_BITS)
+    return (sectors + 2) * (_SECTOR_BYTES // block.config.score_bytes) + stratum
 
 
-def glimpse(block: Block, job: Job) -> Float32:
-    """One score for each thread, evenly spaced."""
+def strided_sample(block: Block, work: RowWork) -> Float32:
+    """Load one score for each thread, evenly spaced over the row. The kernel for large k places its bins by these."""
     config = block.config
-    position = mul_hi(thread() * ((1 << 32) // block.threads), job.length)
-    return unpacked(config.dtype, [load(job.scores + to_u64(position) * config.score_bytes, element=config.element)])[0]
+    position = mul_hi(thread() * ((1 << 32) // block.threads), work.row_len)
+    raw = load(work.scores + to_u64(position) * config.score_bytes, element=config.element)
+    return unpack_scores(config.dtype, [raw])[0]

@@ -1,112 +1,202 @@
-"""The usual way to find where the winners end: one histogram, whose last winning bin holds a few dozen candidates."""
+"""The threshold is where the winners end. This module finds it in two ways.
+
+Usually one histogram over the scores' values is enough, because the bin of the last winner holds only a few dozen
+candidates. Otherwise `narrow` runs a radix select over the sort keys, which works for any input.
+"""
 
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, Int64, Uint64, cute
 
-from ..primitives.arithmetic import in_range, where
+from ..primitives.arithmetic import bfind_wide, in_range, maximum, where
 from ..primitives.memory import atomic_add, load_words, store, store_narrow
 from ..primitives.threads import lane, sync_block, thread
-from .block import Block
-from .candidates import ResidentRow, StreamedRow, Survivors
-from .config import FINALISTS, PLACES_AT, TEAM_BINS
-from .histogram import Scale, accumulate, count
-from .scores import INFINITY_KEY, is_one_value, key_of, score_of
-from .team import Split, Team
+from .block import Binning, Block, add_to_bin, scan_bins
+from .cluster import UNCOUNTED, BinCounts, RowCluster
+from .config import CLUSTER_BINS, LIST_INDICES_OFFSET, MAX_FINALISTS
+from .scores import INFINITY_KEY, NAN_KEY, highest_sort_key, holds_one_value, key_of, key_part, lowest_sort_key, score_of, sort_key_of
+from .stream import ListBatch, ResidentRow, RowBatch, StreamedRow, Survivors
 
-_NAN = float("nan")
-_MOST_MEMBERS = 0x7FFF  # `placement` numbers them in half a word
+_MAX_MEMBERS = 0x7FFF  # `rank.place_batch` numbers the members in 16 bits
+_INT64_MAX = (1 << 63) - 1
 
 
-class Bin(NamedTuple):
-    """The scores from `lower` up to, but not including, `upper`. An `upper` of NaN is no limit at all."""
+class ThresholdBin(NamedTuple):
+    """The threshold bin holds the last winner. It has the scores from `lower` up to, but not including, `upper`."""
 
     lower: Float32
-    upper: Float32
-    split: Split
+    upper: Float32  # NaN: there is no upper limit
+    counts: BinCounts
     tied: Boolean  # its members are known to have one score
-    counted: Boolean  # false if the edges or the counts say nothing but whether there were enough candidates
+    valid: Boolean  # if false, the edges and the counts tell only whether there were enough candidates
 
     @staticmethod
-    def unknown() -> "Bin":
-        return Bin(Float32(0), Float32(0), Split.uncounted(Int32(0)), Boolean(False), Boolean(False))
+    def unknown() -> "ThresholdBin":
+        return ThresholdBin(Float32(0), Float32(0), BinCounts.uncounted(Int32(0)), tied=Boolean(False), valid=Boolean(False))
 
-    def settles(self, block: Block) -> Boolean:
-        """Whether the winners can be placed without another histogram."""
-        few = self.split.members <= where(any_will_do(block, self.split, self.tied), _MOST_MEMBERS, FINALISTS)
-        return self.counted & (self.split.members >= self.split.wanted) & few
+    def is_final(self, block: Block) -> Boolean:
+        """Return whether the winners can be placed without another histogram."""
+        few = self.counts.members <= where(can_skip_ranking(block, self.counts, self.tied), _MAX_MEMBERS, MAX_FINALISTS)
+        return self.valid & (self.counts.members >= self.counts.wanted) & few
 
 
-def any_will_do(block: Block, split: Split, tied: Boolean) -> Boolean:
-    """Whether it makes no difference which members are taken."""
-    all_win = split.members == split.wanted
+def can_skip_ranking(block: Block, counts: BinCounts, tied: Boolean) -> Boolean:
+    """Return whether it makes no difference which members win. With an `order`, ties must go to the lowest positions."""
+    all_win = counts.members == counts.wanted
     return all_win if block.config.order else all_win | tied
 
 
-def bin_at(block: Block, scale: Scale, depth: Int32, split: Split) -> Bin:
-    """The deepest bin is open-ended, and of a row it also counts what lies outside."""
-    lower = scale.lower_edge(depth)
-    tied = is_one_value(block.config.dtype, lower, scale.width) & in_range(depth - 1, scale.deepest - 1)
-    return Bin(lower, where(depth > 0, lower + scale.width, _NAN), split, tied, depth < scale.deepest)
+def _describe_bin(block: Block, binning: Binning, bin_index: Int32, counts: BinCounts) -> ThresholdBin:
+    """Return a bin with its edges. The last bin is not valid: it is open-ended, and also counts a row's padding."""
+    lower = binning.lower_edge(bin_index)
+    tied = holds_one_value(block.config.dtype, lower, binning.width) & in_range(bin_index - 1, binning.last_bin - 1)
+    upper = where(bin_index > 0, lower + binning.width, float("nan"))
+    return ThresholdBin(lower, upper, counts, tied, valid=bin_index < binning.last_bin)
 
 
-def in_resident_row(block: Block, row: ResidentRow, scale: Scale) -> Bin:
-    """With a bin for each thread, since nothing has been filtered out."""
-    _count_row(block, row, scale)
-    before, through = accumulate(block)
-    store(block.at.verdict, thread(), before, through - before, 0, when=(before < block.k) & (through >= block.k))
+def threshold_of_resident_row(block: Block, row: ResidentRow, binning: Binning) -> ThresholdBin:
+    """Find a resident row's threshold bin. Nothing has been filtered out, so it uses a bin for every thread."""
+    _count_row(block, row, binning)
+    exclusive, inclusive = scan_bins(block)
+    store(block.smem.result, thread(), exclusive, inclusive - exclusive, 0, when=(exclusive < block.k) & (inclusive >= block.k))
     sync_block()
-    depth, above, inside, _ = load_words(block.at.verdict, 4)
-    return bin_at(block, scale, depth, Split(block.k - above, inside, Int32(0), Int32(0), above, inside))
+    bin_index, above, members, _ = load_words(block.smem.result, 4)
+    counts = BinCounts(block.k - above, members, Int32(0), Int32(0), own_winners=above, own_members=members)
+    return _describe_bin(block, binning, bin_index, counts)
 
 
-def in_streamed_row(block: Block, team: Team, row: StreamedRow, scale: Scale) -> Bin:
-    _count_row(block, row, scale)
-    return bin_at(block, scale, *team.tally(Split.uncounted(block.k)))
+def threshold_of_streamed_row(block: Block, cluster: RowCluster, row: StreamedRow, binning: Binning) -> ThresholdBin:
+    """Find the threshold bin of a whole row, in one read of it."""
+    _count_row(block, row, binning)
+    bin_index, counts = cluster.find_threshold_bin(BinCounts.uncounted(block.k))
+    return _describe_bin(block, binning, bin_index, counts)
 
 
-def _count_row(block: Block, row: Any, scale: Scale) -> None:
-    def visit(batch: Any) -> None:
+def _count_row(block: Block, row: ResidentRow | StreamedRow, binning: Binning) -> None:
+    def count_batch(batch: RowBatch) -> None:
         for score in batch.scores:
-            count(block, scale.address(block.at.bins, score))
+            add_to_bin(block, binning.address(block.smem.bins, score))
 
-    row.each_batch(visit)
+    row.each_batch(count_batch)
 
 
-def in_survivors(block: Block, team: Team, survivors: Survivors, scale: Scale, floor: Float32) -> tuple[Int32, Bin]:
-    """Returns the bin's depth too; its edges are not exact until `with_floor`.
+def threshold_of_survivors(
+    block: Block, cluster: RowCluster, survivors: Survivors, binning: Binning, lower_bound: Float32
+) -> tuple[Int32, ThresholdBin]:
+    """Find the survivors' threshold bin. Returns its index and the bin, whose edges `with_exact_edges` must still fix.
 
-    While the team's counts travel, the block sorts its survivors by bin. Its winners are then the first, wherever the threshold
-    falls. Scores equal to the floor, of which a plateau has many, have the bin past the deepest to themselves.
+    While the histograms cross the cluster, the block runs a counting sort of its survivors by bin into `block.winners`.
+    Its winners then come first, wherever the threshold falls. Scores equal to the lower bound, of which a plateau has
+    many, get the bin past the last to themselves.
     """
 
-    def cells(table: Int32, batch: Any) -> list[Int32]:
-        at_floor = table + (scale.deepest + 1) * 4
-        own = [where(score <= floor, at_floor, scale.address(table, score)) for score in batch.scores]
-        return [where(valid, cell, table + (TEAM_BINS + lane()) * 4) for cell, valid in zip(own, batch.valid, strict=True)]
+    def bin_addresses(table: Int32, batch: ListBatch) -> list[Int32]:
+        """Return each entry's word in a table of bins. An entry that is not valid gets a spare word of its lane."""
+        at_bound = table + (binning.last_bin + 1) * 4
+        addresses = [where(score <= lower_bound, at_bound, binning.address(table, score)) for score in batch.scores]
+        return [where(valid, address, table + (CLUSTER_BINS + lane()) * 4) for address, valid in zip(addresses, batch.valid, strict=True)]
 
-    def count_batch(batch: Any) -> None:
-        for cell in cells(block.at.bins, batch):
-            count(block, cell)
+    def count_batch(batch: ListBatch) -> None:
+        for address in bin_addresses(block.smem.bins, batch):
+            add_to_bin(block, address)
 
-    def sort_batch(batch: Any) -> None:
-        slots = [atomic_add(cell, 1) for cell in cells(block.at.windows, batch)]
+    def sort_batch(batch: ListBatch) -> None:
+        slots = [atomic_add(address, 1) for address in bin_addresses(block.smem.bin_offsets, batch)]
         for slot, index, position, valid in zip(slots, batch.indices, batch.positions, batch.valid, strict=True):
             store(block.winners + slot * 4, position, when=valid & (slot < block.k))
-            store_narrow(block.winners + PLACES_AT + slot * 2, index, 16, when=valid & (slot < block.k + FINALISTS))
+            store_narrow(block.winners + LIST_INDICES_OFFSET + slot * 2, index, 16, when=valid & (slot < block.k + MAX_FINALISTS))
 
-    def sort(top_count: Int32) -> None:
-        hopeless = top_count > block.k + FINALISTS  # the top bin alone is more than can settle the matter
-        Survivors(block, where(hopeless, 0, survivors.count)).each_batch(sort_batch, idle_warps=1)
+    def sort_by_bin(top_count: Int32) -> None:
+        needs_narrowing = top_count > block.k + MAX_FINALISTS  # bin 0 alone is too full, so sorting would be wasted
+        Survivors(block, where(needs_narrowing, 0, survivors.count)).each_batch(sort_batch, idle_warps=1)
 
     survivors.each_batch(count_batch)
-    depth, split = team.tally(Split.uncounted(block.k), sort)
-    found = bin_at(block, scale, depth, split)
-    return depth, found._replace(tied=found.tied | (depth > scale.deepest), counted=Boolean(True))
+    bin_index, counts = cluster.find_threshold_bin(BinCounts.uncounted(block.k), overlap=sort_by_bin)
+    threshold = _describe_bin(block, binning, bin_index, counts)
+    return bin_index, threshold._replace(tied=threshold.tied | (bin_index > binning.last_bin), valid=Boolean(True))
 
 
-def with_floor(found: Bin, depth: Int32, scale: Scale, floor: Float32) -> Bin:
-    """The exact edges of a bin of survivors."""
-    at_floor, past_floor = depth > scale.deepest, score_of(key_of(floor) + 1)
-    lower = where(at_floor, floor, where((found.lower > floor) & (depth < scale.deepest), found.lower, past_floor))
-    return found._replace(lower=lower, upper=where(at_floor, past_floor, found.upper), counted=key_of(floor) < INFINITY_KEY)
+def with_exact_edges(threshold: ThresholdBin, bin_index: Int32, binning: Binning, lower_bound: Float32) -> ThresholdBin:
+    """Correct the edges of a bin of survivors for the lower bound's own bin. Only `narrow` needs them to be exact."""
+    at_bound = bin_index > binning.last_bin
+    past_bound = score_of(key_of(lower_bound) + 1)
+    is_inner = (threshold.lower > lower_bound) & (bin_index < binning.last_bin)
+    return threshold._replace(
+        lower=where(at_bound, lower_bound, where(is_inner, threshold.lower, past_bound)),
+        upper=where(at_bound, past_bound, threshold.upper),
+        valid=key_of(lower_bound) < INFINITY_KEY,
+    )
+
+
+class KeyRange(NamedTuple):
+    """A `KeyRange` is the radix select's threshold bin: the sort keys from `low` to `high`, both included."""
+
+    low: Int64
+    high: Int64
+    counts: BinCounts
+
+    @staticmethod
+    def everything(wanted: Int32) -> "KeyRange":
+        return KeyRange(lowest_sort_key(-INFINITY_KEY), highest_sort_key(NAN_KEY), BinCounts.uncounted(wanted))
+
+    @staticmethod
+    def from_bin(threshold: ThresholdBin) -> "KeyRange":
+        top = where(threshold.upper == threshold.upper, key_of(threshold.upper) - 1, NAN_KEY)
+        return KeyRange(lowest_sort_key(key_of(threshold.lower)), highest_sort_key(top), threshold.counts)
+
+    def contains(self, sort_key: Int64) -> Boolean:
+        return (sort_key >= self.low) & (sort_key <= self.high)
+
+    def is_tied(self) -> Boolean:
+        """Return whether the members have been counted and all have one score."""
+        return (key_part(self.low) == key_part(self.high)) & (self.counts.members != UNCOUNTED)
+
+
+@cute.jit
+def narrow(
+    block: Block, cluster: RowCluster, candidates: Any, key_range: KeyRange, max_members: Any, stop_at_tie: bool = False
+) -> KeyRange:
+    """Shrink a range by radix select, until it has at most `max_members` members or they all win.
+
+    With `stop_at_tie` it also stops once they all have one score. Each round passes over the candidates twice, and
+    includes barriers and exchanges within the cluster.
+    """
+    searching = Boolean(True)
+    while searching:
+        key_range = _shrink_to_members(cluster, candidates, key_range)
+        searching = ~(Boolean(stop_at_tie) & key_range.is_tied())
+        if searching:
+            key_range = _radix_step(block, cluster, candidates, key_range)
+            searching = key_range.counts.members > maximum(key_range.counts.wanted, max_members)
+    return key_range
+
+
+def _shrink_to_members(cluster: RowCluster, candidates: Any, key_range: KeyRange) -> KeyRange:
+    """Move a range's ends to its least and its greatest member, which skips the bits that all members share."""
+
+    def visit(ends: tuple[Int64, Int64], score: Float32, position: Int32) -> tuple[Int64, Int64]:
+        low, high = ends
+        sort_key = sort_key_of(score, position)
+        is_member = key_range.contains(sort_key)
+        return where(is_member & (sort_key < low), sort_key, low), where(is_member & (sort_key > high), sort_key, high)
+
+    low, high = cluster.min_max(*candidates.fold(visit, (Int64(_INT64_MAX), Int64(-_INT64_MAX))))
+    return KeyRange(low, high, key_range.counts)
+
+
+def _radix_step(block: Block, cluster: RowCluster, candidates: Any, key_range: KeyRange) -> KeyRange:
+    """Count the members into bins of 2**shift sort keys from the range's top down, and return the last winner's bin."""
+    shift = Int64(maximum(bfind_wide(key_range.high - key_range.low) + 1 - (CLUSTER_BINS.bit_length() - 1), 0))
+
+    def visit(state: Int32, score: Float32, position: Int32) -> Int32:
+        sort_key = sort_key_of(score, position)
+        address = block.smem.bins + 4 * Int32(Uint64(key_range.high - sort_key) >> Uint64(shift))
+        add_to_bin(block, address, valid=key_range.contains(sort_key))
+        return state
+
+    candidates.fold(visit, Int32(0))
+    bin_index, counts = cluster.find_threshold_bin(key_range.counts)
+    high = key_range.high - (Int64(bin_index) << shift)
+    extent = (Int64(1) << shift) - 1
+    low = where(Uint64(high - key_range.low) > Uint64(extent), high - extent, key_range.low)
+    return KeyRange(low, high, counts)

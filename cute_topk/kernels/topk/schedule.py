@@ -1,0 +1,143 @@
+"""The scheduler decides which row a block works on, and with which other blocks.
+
+By default each row has one cluster, or one block. If some row is so long that its cluster would finish far behind the
+others, the rows are *split* instead: all blocks of the grid are assigned to rows in proportion to their lengths. Every
+block reads every length, and so all reach the same decision without communicating.
+"""
+
+from typing import NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from ..common.row_bounds import row_bounds
+from ..primitives.arithmetic import clamp, divide, fmin, in_range, minimum, rcp, to_u64, where
+from ..primitives.asm import pin
+from ..primitives.cluster import cluster_size, prefetch_bulk
+from ..primitives.memory import load_if, load_words, load_words_if, store
+from ..primitives.threads import any_in_block, lane, redux, sync_block, thread, warp
+from .block import Block, block_scan
+from .config import LEN_UNIT, Arguments, Event, TopKConfig
+
+
+class RowWork(NamedTuple):
+    """A `RowWork` describes a block's row, and the block's place among those that share the row."""
+
+    row: Int32
+    scores: Int64  # the address of the row's first score
+    row_len: Int32
+    part: Int32  # which of the row's blocks this is; the block has nothing to do unless part < parts
+    parts: Int32
+    is_split: Boolean  # the row has several blocks that are not one cluster
+    table: Int64  # the address of the row's page table; see `output.find_page_table`
+    pages: Int32  # entries of that table that the row can use; 0 until the table is found
+
+
+class PendingLens(NamedTuple):
+    """`PendingLens` holds a load of `lens` that is still in flight, and the block's work if rows are not split.
+
+    Thread t reads the length of row `first_row + t`. That covers all rows if the launch may split them.
+    """
+
+    row: Int32
+    part: Int32
+    parts: Int32
+    first_row: Int32
+    row_count: Int32
+    is_plain: Boolean  # each entry of `lens` is simply a row's length, so the load was issued
+    lens_entry: Int32  # the result of this thread's load
+
+
+def load_lens(config: TopKConfig, arguments: Arguments) -> PendingLens:
+    """Start loading the row lengths. Every later load depends on them, so the kernel does this first."""
+    bounds = arguments.problem.bounds
+    may_split = arguments.work_limits.split_quota != 0
+    step = arguments.plain_lens_step
+    row, part, parts = cute.arch.block_idx()[0], Int32(0), Int32(1)
+    if config.use_clusters:  # see `config.Choice.grid`
+        parts = cluster_size()
+        row, part = where(parts > 1, cute.arch.block_idx()[1], row), where(parts > 1, row, 0)
+    first_row = where(may_split, 0, row)
+    row_count = where(may_split, bounds.rows, 1)
+    entry = load_if((thread() < row_count) & (step != 0), bounds.lens.address + to_u64(first_row + thread()) * to_u64(step), 0)
+    return PendingLens(row, part, parts, first_row, row_count, step != 0, entry)
+
+
+@cute.jit
+def schedule(block: Block, pending: PendingLens) -> RowWork:
+    """Wait for the lengths, decide whether to split the rows, and return this block's work. It includes a barrier."""
+    bounds = block.problem.bounds
+    limits = block.work_limits
+    row, part, parts = pending.row, pending.part, where(pending.row < bounds.rows, pending.parts, 0)
+    if thread() == block.threads - 1:
+        _prefetch_row_start(block, row, part)
+    parts, logits, bounds_slot = pin([parts, _row_address(block, row), _bounds_address(block, row - pending.first_row)])
+
+    # Each thread resolves the bounds of one row, which need not be the block's.
+    own_start, own_len = Int32(0), pending.lens_entry
+    if ~pending.is_plain & (thread() < pending.row_count):
+        own_start, own_len = row_bounds(bounds, pending.first_row + thread())
+    own_len = clamp(own_len, 0, bounds.width)
+    store(block.smem.row_bounds + thread() * 8, own_start, own_len)
+    split = Boolean(False)
+    if any_in_block(own_len > limits.split_len):
+        total, longest = _total_and_longest(block, own_len)
+        split = longest > total * limits.split_slope + Float32(limits.split_len) * (1 / LEN_UNIT)
+        if split:
+            row, part, parts = _split_rows(block, own_len, total)
+            logits = _row_address(block, row)
+            bounds_slot = _bounds_address(block, row)
+
+    start, row_len = load_words(bounds_slot, 2)
+    parts = where(row_len > limits.max_single_block_len, parts, minimum(parts, 1))
+    scores = logits + to_u64(start) * block.config.score_bytes
+    return RowWork(row, scores, row_len, part, parts, is_split=split & (parts > 1), table=Int64(0), pages=Int32(0))
+
+
+def _row_address(block: Block, row: Int32) -> Int64:
+    return block.problem.logits.address + to_u64(row) * block.problem.logits.pitch
+
+
+def _bounds_address(block: Block, index: Int32) -> Int32:
+    """Return where thread `index` stores its row's start and length."""
+    return block.smem.row_bounds + minimum(index, block.threads - 1) * 8
+
+
+def _prefetch_row_start(block: Block, row: Int32, part: Int32) -> None:
+    """Prefetch the start of the row that the block will most likely get, while the lengths are in flight."""
+    if block.config.has_sm90:
+        bounds = block.problem.bounds
+        block_bytes = block.work_limits.prefetched_bytes
+        begin = _row_address(block, row)
+        source = ((begin + 15) & -16) + Int64(part * block_bytes)
+        end = (begin + Int64(bounds.width) * block.config.score_bytes) & -16
+        size = Int32(clamp(end - source, Int64(0), Int64(block_bytes)))
+        prefetch_bulk(source, size, when=(row < bounds.rows) & (size > 0))
+
+
+def _total_and_longest(block: Block, own_len: Int32) -> tuple[Float32, Float32]:
+    """Return the sum and the maximum of all rows' lengths, in LEN_UNITs. It includes a barrier."""
+    units = divide(own_len, LEN_UNIT)
+    store(block.smem.warp_lens + warp() * 8, redux(units, "add.s32"), redux(units, "max.s32"), when=lane() == 0)
+    sync_block()
+    warp_total, warp_longest = load_words_if(lane() < block.config.warps, block.smem.warp_lens + lane() * 8, 2)
+    return Float32(redux(warp_total, "add.s32")), Float32(redux(warp_longest, "max.s32"))
+
+
+def _split_rows(block: Block, own_len: Int32, total: Float32) -> list[Int32]:
+    """Give each row one block, and share out the spare blocks by length. Returns this block's row, part and parts.
+
+    Thread r computes row r's share. It includes two barriers.
+    """
+    rows = block.problem.bounds.rows
+    blocks = cute.arch.grid_dim()[0] * cute.arch.grid_dim()[1]
+    limits = block.work_limits
+    block.record_event(Event.SPLIT)
+    # The factor makes up for rounding when the shares come out even. It is too small to assign a block that does not exist.
+    rate = fmin(Float32(blocks - rows) * rcp(total) * 1.0001, limits.split_rate)
+    extra = where(own_len > limits.max_single_block_len, Int32(Float32(divide(own_len, LEN_UNIT)) * rate), 0)
+    parts = where(thread() < rows, 1 + extra, 0)
+    part = block.index + parts - block_scan(block, parts)
+    is_idle = (thread() == block.threads - 1) & (part >= parts)  # the block lies past all rows' shares
+    store(block.smem.split, thread(), part, parts, 0, when=in_range(part, parts) | is_idle)
+    sync_block()
+    return load_words(block.smem.split, 4)[:3]
