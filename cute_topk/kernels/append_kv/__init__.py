@@ -1,1 +1,1 @@
-"""Quantises new rows and writes them to a paged cache."""
+"""This kernel quantises new rows of K and V, and writes them to a paged cache."""

@@ -1,4 +1,4 @@
-"""The append kernel's arguments and configuration. Imports no compiler."""
+"""This module has the append kernel's arguments and configuration. It imports no compiler."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,6 +39,6 @@ class AppendConfig(KernelConfig):
 
 
 def variants(dtype: str, storage: Storage, limits: Limits) -> tuple[AppendConfig]:
-    """One kernel serves every width and head count."""
+    """List a signature's kernels. One serves every width and head count."""
     storage.require_support(limits)
     return (AppendConfig(dtype, storage.format, storage.dtype, pdl=limits.clusters),)

@@ -1,4 +1,7 @@
-"""One block writes one token's rows. It loads them without waiting for their slot, which only decides whether they are stored."""
+"""Each block of the kernel writes one token's rows to the cache.
+
+The loads of the rows do not wait for the load of the slot, which only decides where and whether they are stored.
+"""
 
 from typing import Any
 
@@ -29,29 +32,36 @@ def append_kv(config: AppendConfig, arguments: Arguments) -> None:
 
 
 def _locate(arguments: Arguments, slot: Int32) -> tuple[Place, Boolean]:
+    """Return a slot's page and row, and whether the cache has such a slot."""
     page = divide(slot, arguments.page_size)
     return Place(page, slot - page * arguments.page_size), in_range(slot, arguments.pages * arguments.page_size)
 
 
 @cute.jit
 def _append_plain(config: AppendConfig, arguments: Arguments, token: Int32, slot: Int32) -> None:
-    """The threads take the channels of K and then of V, head after head."""
+    """Write a token to a plain cache. The threads take the channels of K and then of V, head after head."""
     per_head = arguments.key.channels + arguments.value.channels
     for first in range(thread() * CHANNELS, arguments.kv_heads * per_head, THREADS * CHANNELS):
         _append_vector(config, arguments, token, slot, divide(first, per_head), first - divide(first, per_head) * per_head)
 
 
 def _append_vector(config: AppendConfig, arguments: Arguments, token: Int32, slot: Int32, head: Int32, channel: Int32) -> None:
+    """Copy 8 channels of one head. `channel` counts through K's channels and then V's."""
     of_key = channel < arguments.key.channels
-    part, channel = where_record(of_key, arguments.key, arguments.value), where(of_key, channel, channel - arguments.key.channels)
+    part = where_record(of_key, arguments.key, arguments.value)
+    channel = where(of_key, channel, channel - arguments.key.channels)
     words = load_vector(head_address(part.new, token, head) + to_u64(channel) * 2)
     place, exists = _locate(arguments, slot)
     store_vector(config.dtype, config.stored, words, row_address(part.rows, place, head), part.scale, head, channel, exists)
 
 
 def _append_packed(config: AppendConfig, arguments: Arguments, token: Int32, slot: Int32) -> None:
-    """Neighbouring lanes share a scale. Threads past the row's end load its last channels again, so that whole warps shuffle."""
-    format, channel = FORMATS[config.format], thread() * CHANNELS
+    """Write a token to a packed cache, 8 channels a thread. Neighbouring lanes share a scale.
+
+    Threads past the row's end load its last channels again, so that whole warps take part in the shuffles.
+    """
+    format = FORMATS[config.format]
+    channel = thread() * CHANNELS
     words = load_vector(head_address(arguments.key.new, token, 0) + to_u64(minimum(channel, format.dim - CHANNELS)) * 2)
     values = to_floats(config.dtype, words)
     place, exists = _locate(arguments, slot)
@@ -65,8 +75,8 @@ def _append_packed(config: AppendConfig, arguments: Arguments, token: Int32, slo
         wanted = exists & in_range(within, len(span))
         if scales:
             stored, scale = _quantise(segment, values)
-            leads = within & segment.group - 1 == 0
-            store_narrow(address(scales, divide(within, segment.group)), scale, BITS[scales.dtype], when=wanted & leads)
+            stores_scale = within & segment.group - 1 == 0
+            store_narrow(address(scales, divide(within, segment.group)), scale, BITS[scales.dtype], when=wanted & stores_scale)
         else:
             stored = words if KINDS[config.dtype] == data.dtype else [pack(data.dtype, *values[i : i + 2]) for i in range(0, CHANNELS, 2)]
         store(address(data, within), *stored, when=wanted)
@@ -75,7 +85,7 @@ def _append_packed(config: AppendConfig, arguments: Arguments, token: Int32, slo
 
 
 def _quantise(segment: Segment, values: list[Float32]) -> tuple[list[Int32], Int32]:
-    """A thread's channels as the segment stores them, and the bits of their group's scale."""
+    """Quantise a thread's channels. Returns the words that the segment stores, and the bits of their group's scale."""
     assert segment.scales
     amax = group_amax(values, segment.group // CHANNELS)
     if segment.data.dtype == "e2m1":

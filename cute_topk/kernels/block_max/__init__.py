@@ -1,1 +1,1 @@
-"""The maximum of each block of a row's scores, the first level of a two-level selection."""
+"""This kernel finds the maximum of each block of a row's scores, which is the first level of a two-level selection."""

@@ -1,4 +1,4 @@
-"""The block-maximum kernel's arguments, configuration and grid. Imports no compiler."""
+"""This module has the block-maximum kernel's arguments, configuration and grid. It imports no compiler."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +10,7 @@ VECTOR_BYTES = 16
 THREADS = 256
 BLOCKS_PER_SM = 4  # leaves a thread 64 registers, enough to hold an unaligned tile score by score
 VECTORS_PER_THREAD = 4  # 64 KiB in flight per SM, some three times an H100's bandwidth times its latency
-WAVES = 2  # finding its row's window costs a thread block as many instructions as a tile does, so each should take several
+WAVES = 2  # finding its row's bounds costs a thread block as many instructions as a tile does, so each should take several
 LEAST_BLOCKS_PER_ROW = 16  # so that one long row in a large batch is still shared
 
 
@@ -56,15 +56,15 @@ class BlockMaxConfig(KernelConfig):
 
     @property
     def tile_scores(self) -> int:
-        """What a thread block loads at once."""
+        """Return the size of a tile, the scores that a thread block loads at once."""
         return THREADS * VECTORS_PER_THREAD * self.vector_scores
 
     def blocks_per_row(self, device: Device, rows: int, longest: int) -> int:
-        """The grid is rows by this. A row's thread blocks take its tiles in turn."""
+        """Return the grid's y size; its x size is the rows. A row's thread blocks take its tiles in turn."""
         wanted = max(WAVES * BLOCKS_PER_SM * device.sm_count // rows, LEAST_BLOCKS_PER_ROW)
         return max(min(wanted, -(-longest // self.tile_scores)), 1)
 
 
 def variants(dtype: str, limits: Limits) -> tuple[BlockMaxConfig]:
-    """One kernel serves every block size, alignment and output dtype."""
+    """List a signature's kernels. One serves every block size, alignment and output dtype."""
     return (BlockMaxConfig(dtype, pdl=limits.clusters),)

@@ -1,8 +1,8 @@
-"""Block maxima at the rate of the memory.
+"""The kernel computes block maxima at the memory's bandwidth. "Block" alone means a block of scores here.
 
-A thread block takes a tile of one row at a time. Each thread loads a few vectors of 16 bytes, a warp's being consecutive, and
-reduces each group of four scores, the smallest block. Neighbouring lanes then join their groups into blocks.
-"Block" alone means a block of scores here.
+A thread block takes one tile of a row at a time. Each thread loads a few 16-byte vectors, coalesced across the warp,
+and reduces each *group* of four scores, which is the smallest block size. Neighbouring lanes then combine their groups
+into blocks.
 """
 
 import math
@@ -19,34 +19,36 @@ from ..primitives.memory import load_if, load_words, store, store_narrow
 from ..primitives.threads import pdl_trigger, pdl_wait, shfl_xor, thread
 from .config import THREADS, VECTOR_BYTES, VECTORS_PER_THREAD, Arguments, BlockMaxConfig
 
-GROUP = 4
+GROUP = 4  # scores in the smallest block
 LARGEST_BLOCK = 128
-NAN_BITS = 0x7FFF  # in both 16-bit types
+NAN_BITS = 0x7FFF  # a NaN in both 16-bit types
 
 
 @cute.jit
 def block_max(config: BlockMaxConfig, arguments: Arguments) -> None:
+    """Run one thread block: the grid's x is the row, and its y the first tile."""
     if const_expr(config.use_pdl):
         pdl_wait()
         pdl_trigger()
-    row, turn, _ = cute.arch.block_idx()
-    start, length = row_bounds(arguments.bounds, row)
-    length = minimum(length, arguments.longest)
-    blocks = ((length - 1) >> arguments.block_shift) + 1
-    _write_count(arguments, row, blocks, when=(turn == 0) & (thread() == 0))
+    row, first_tile, _ = cute.arch.block_idx()
+    start, row_len = row_bounds(arguments.bounds, row)
+    row_len = minimum(row_len, arguments.longest)
+    blocks = ((row_len - 1) >> arguments.block_shift) + 1
+    _write_count(arguments, row, blocks, when=(first_tile == 0) & (thread() == 0))
 
     logits = arguments.logits
     scores = logits.address + Int64(row) * logits.pitch + Int64(start) * config.score_bytes
     aligned = (Int32(scores) & (VECTOR_BYTES - 1)) == 0
-    tiles = where(blocks > arguments.skip_up_to, divide(length - 1, config.tile_scores) + 1, 0)
-    for tile in range(turn, tiles, cute.arch.grid_dim()[1]):
+    tiles = where(blocks > arguments.skip_up_to, divide(row_len - 1, config.tile_scores) + 1, 0)
+    for tile in range(first_tile, tiles, cute.arch.grid_dim()[1]):
         first = tile * config.tile_scores
-        maxima = _load_groups(config, scores + Int64(first) * config.score_bytes, length - first, aligned)
+        maxima = _load_groups(config, scores + Int64(first) * config.score_bytes, row_len - first, aligned)
         maxima = _join_groups(config, maxima, Int32(1) << arguments.block_shift)
         _write_blocks(config, arguments, maxima, row, first, blocks)
 
 
 def _write_count(arguments: Arguments, row: Int32, blocks: Int32, when: Boolean) -> None:
+    """Write a row's number of blocks to `out_lens`, as int32 or int64, if the caller asked for it."""
     address, step = arguments.out_lens
     target, wanted = address + Int64(row) * (step & -2), when & (address != 0)
     store(target, blocks, when=wanted)
@@ -54,14 +56,14 @@ def _write_count(arguments: Arguments, row: Int32, blocks: Int32, when: Boolean)
 
 
 def _group_offsets(config: BlockMaxConfig) -> list[int]:
-    """Where each of a thread's groups begins, counted from its first."""
+    """Return the offset of each of a thread's groups from its first, in scores."""
     vectors = range(0, config.tile_scores, THREADS * config.vector_scores)
     return [vector + group for vector in vectors for group in range(0, config.vector_scores, GROUP)]
 
 
 @cute.jit
 def _load_groups(config: BlockMaxConfig, tile: Int64, remaining: Int32, aligned: Boolean) -> list[Float32]:
-    """The maxima of this thread's groups, never NaN. Nothing past the `remaining` scores is read."""
+    """Load a tile and return the maxima of this thread's groups, never NaN. Nothing past `remaining` scores is read."""
     own = tile + Int64(thread() * VECTOR_BYTES)
     maxima = [Float32(0.0)] * len(_group_offsets(config))
     if aligned & (remaining >= config.tile_scores):
@@ -72,13 +74,14 @@ def _load_groups(config: BlockMaxConfig, tile: Int64, remaining: Int32, aligned:
 
 
 def _load_vectors(config: BlockMaxConfig, own: Int64) -> list[Float32]:
+    """Load this thread's scores of a whole, aligned tile."""
     kind = Float32 if config.dtype == "float32" else Int32
     words = [word for vector in range(VECTORS_PER_THREAD) for word in load_words(own + vector * THREADS * VECTOR_BYTES, 4, kind)]
     return words if kind is Float32 else [score for pair in words for score in unpack(KINDS[config.dtype], pair)]
 
 
 def _load_singly(config: BlockMaxConfig, own: Int64, remaining: Int32) -> list[Float32]:
-    """The same scores at any alignment. The L1 cache joins the loads, so memory still sees each line once."""
+    """Load the same scores one by one, at any alignment. The L1 cache merges the loads, so each line is fetched once."""
     offsets = [group + i for group in _group_offsets(config) for i in range(GROUP)]
     if config.dtype == "float32":
         return [load_if(remaining > offset, own + 4 * offset, -math.inf, Float32) for offset in offsets]
@@ -93,7 +96,7 @@ def _group_maxima(scores: list[Float32]) -> list[Float32]:
 
 @cute.jit
 def _join_groups(config: BlockMaxConfig, maxima: Any, block_size: Int32) -> list[Float32]:
-    """Afterwards a group that begins a block holds the block's maximum."""
+    """Combine the groups' maxima, so that each group that begins a block holds that block's maximum."""
     per_vector = config.vector_scores // GROUP
     if const_expr(per_vector == 2):
         maxima = _join_within_vectors(maxima, block_size > GROUP)
@@ -113,7 +116,10 @@ def _join_across_lanes(maxima: list[Float32], per_vector: int, distance: int) ->
 
 @cute.jit
 def _write_blocks(config: BlockMaxConfig, arguments: Arguments, maxima: Any, row: Int32, first: Int32, blocks: Int32) -> None:
-    """`first` is the position of the tile's first score. Only the smallest blocks can begin within a vector."""
+    """Write a tile's block maxima. `first` is the position of its first score.
+
+    Only a block of the smallest size can begin in the middle of a vector.
+    """
     per_vector = config.vector_scores // GROUP
     position = first + thread() * config.vector_scores
     _write_groups(config, arguments, maxima[::per_vector], row, position, blocks)
@@ -124,7 +130,10 @@ def _write_blocks(config: BlockMaxConfig, arguments: Arguments, maxima: Any, row
 
 @cute.jit
 def _write_groups(config: BlockMaxConfig, arguments: Arguments, maxima: Any, row: Int32, position: Int32, blocks: Int32) -> None:
-    """One group of each vector, the first at `position`. They are whole blocks apart, so all of them begin a block or none does."""
+    """Write one group of each of the thread's vectors, the first at `position`, if they begin blocks.
+
+    The groups are whole blocks apart, so either all of them begin a block or none does.
+    """
     block = position >> arguments.block_shift
     left = where(block << arguments.block_shift == position, blocks - block, 0)
     forced = where(arguments.keep_last != 0, left - 1, -1)

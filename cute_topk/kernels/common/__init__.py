@@ -1,1 +1,1 @@
-"""Device code and argument records that several kernel families share. No family imports another."""
+"""This package holds the device code and argument records that kernel families share, so that none imports another."""

@@ -1,4 +1,4 @@
-"""The argument records that several kernel families share. Imports no compiler."""
+"""Several kernel families take these argument records. This module imports no compiler."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,11 @@ from ..contract import I32, I64, Address, HeadTensor, PagedTensor, PerRow, Scale
 
 
 class RowBounds(NamedTuple):
-    """Which scores, or keys, each row has."""
+    """`RowBounds` say which scores, or keys, each row has. `row_bounds.row_bounds` resolves them on the device."""
 
     rows: I32
     width: I32
-    lens: PerRow  # steps from one request to the next
+    lens: PerRow  # one entry a request, or with `draft_step` one a row
     starts: PerRow
     ends: PerRow  # given only without `lens`
     next_n: I32
@@ -19,7 +19,7 @@ class RowBounds(NamedTuple):
 
 
 class PageTable(NamedTuple):
-    """A page table, and which of its rows each token or row of scores uses."""
+    """A `PageTable` is an int32 table of pages, with the rule for which of its rows each token or row of scores uses."""
 
     address: Address  # 0: positions are slots
     stride: I64  # in bytes
@@ -30,7 +30,7 @@ class PageTable(NamedTuple):
 
 
 class Part(NamedTuple):
-    """New rows of K or of V, at any alignment, and where they go."""
+    """A `Part` is the new rows of K or of V, at any alignment, with the cache tensor that they go to."""
 
     new: HeadTensor
     rows: PagedTensor

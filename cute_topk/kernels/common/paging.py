@@ -1,4 +1,4 @@
-"""From a token, a position or a slot to an address."""
+"""These functions turn a token, a position or a cache slot into an address."""
 
 from typing import Any, NamedTuple
 
@@ -12,14 +12,14 @@ from .arguments import IndexKeys, PageTable
 
 
 class Place(NamedTuple):
-    """Where an entry's row lies, if `is_present`."""
+    """A `Place` is a page of a cache and a row within that page. It means something only for an entry that is present."""
 
     page: Int32
     row: Int32
 
 
 def row_address(rows: PagedTensor, place: Place, kv_head: Any = 0) -> Int64:
-    """Meaningless unless the place `is_present`."""
+    """Return the address of one KV head's row in a cache. It does not check that the place exists."""
     return rows.address + to_u64(place.page) * rows.page_stride + to_u64(place.row) * rows.row_stride + to_u64(kv_head) * rows.head_stride
 
 
@@ -28,7 +28,7 @@ def head_address(tensor: HeadTensor, token: Int32, head: Any) -> Int64:
 
 
 def field_address(format: Format, field: Field, cache: PagedTensor, place: Place, page_size: Int32, element: Any = 0) -> Int64:
-    """Where one of a field's elements lies, in a row of a packed cache."""
+    """Return the address of one element of a field, in a row of a packed cache."""
     row = to_u64(place.row) * (cache.row_stride if len(format.planes) == 1 else format.planes[field.plane])
     plane = to_u64(page_size) * sum(format.planes[: field.plane]) if field.plane else 0
     within = divide(element, 2) if BITS[field.dtype] == 4 else element * (BITS[field.dtype] // 8)
@@ -36,7 +36,10 @@ def field_address(format: Format, field: Field, cache: PagedTensor, place: Place
 
 
 def table_row(table: PageTable, row: Int32) -> tuple[Int64, Int32]:
-    """The address and the width of the table's row that a token or a row of scores uses. A request out of range has an empty one."""
+    """Return the address and the width of the page table's row for a token or a row of scores.
+
+    A request that is out of range gets a width of 0.
+    """
     request = load_per_row(table.requests, row, fast_divmod(row, divisor(table.rows_per_request))[0])
     return request_row(table, request)
 

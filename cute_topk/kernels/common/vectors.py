@@ -1,4 +1,4 @@
-"""Loads, quantises and stores a thread's share of a row: 8 channels, which take four words in a 16-bit type."""
+"""These functions load, quantise and store a thread's *vector* of a row: 8 channels, or four words in a 16-bit type."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -19,7 +19,7 @@ LARGEST_FLOAT = 3.4028234663852886e38
 
 @cute.jit
 def load_vector(address: Int64) -> list[Int32]:
-    """The address need only be even."""
+    """Load 8 channels of a 16-bit type. The address need only be even, but one aligned to 16 takes a single load."""
     words = [Int32(0)] * 4
     if (Int32(address) & 15) == 0:  # noqa: SIM108 (only a statement becomes a branch)
         words = load_words(address, 4)
@@ -42,12 +42,12 @@ def to_words(dtype: str, values: Sequence[Float32]) -> list[Int32]:
 
 
 def group_amax(values: Sequence[Float32], lanes: int) -> Float32:
-    """The largest magnitude among the values of so many neighbouring lanes. NaN is ignored, and infinity counts as the largest float."""
+    """Return the largest magnitude over `lanes` neighbouring lanes. NaN is ignored, and infinity counts as the largest float."""
     return fmin(reduce_lanes(reduce(fmax, map(fabs, values), Float32(0.0)), fmax, lanes), LARGEST_FLOAT)
 
 
 def scale_by_power_of_two(values: Sequence[Float32], amax: Float32) -> tuple[list[Float32], Float32]:
-    """Divide values by their e4m3 scale, max(amax, 1e-4) / 448 rounded up to a power of two. Returns the scale too."""
+    """Divide values by their e4m3 scale, and return them and the scale: max(amax, 1e-4) / 448, rounded up to a power of two."""
     # 448 is 1.75 * 2^8, so a mantissa above 1.75 must carry into the exponent.
     exponent = ((as_bits(fmax(amax, SMALLEST_AMAX)) + 0x1FFFFF) >> 23) - 8
     return [mul_rn(value, as_float((254 - exponent) << 23)) for value in values], as_float(exponent << 23)
@@ -56,7 +56,7 @@ def scale_by_power_of_two(values: Sequence[Float32], amax: Float32) -> tuple[lis
 def store_vector(
     dtype: str, stored: str, words: Sequence[Int32], row: Int64, scales: Scales, head: Int32, channel: Int32, when: Boolean
 ) -> None:
-    """Write to a row of a plain cache that holds `stored`, from `channel` on."""
+    """Store 8 channels of `dtype` to a row of a plain cache, from `channel` on. Quantise them if `stored` is another dtype."""
     if stored == dtype:
         store(row + to_u64(channel) * 2, *words, when=when)
         return

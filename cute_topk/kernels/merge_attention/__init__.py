@@ -1,1 +1,1 @@
-"""Joins attention outputs that were computed over disjoint sets of rows."""
+"""This kernel merges attention outputs that were computed over disjoint sets of keys."""

@@ -1,4 +1,4 @@
-"""The merge kernel's arguments, configuration and grid. Imports no compiler."""
+"""This module has the merge kernel's arguments, configuration and grid. It imports no compiler."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +11,7 @@ LARGEST_GRID_Y = 65535
 
 
 class Parts(NamedTuple):
-    """A tensor `[parts, tokens, heads, ...]`."""
+    """`Parts` is a tensor `[parts, tokens, heads, ...]`."""
 
     first: HeadTensor
     stride: I64  # in bytes
@@ -51,14 +51,14 @@ class MergeConfig(KernelConfig):
 
     @property
     def channels(self) -> int:
-        """How many a thread takes at a time."""
+        """Return how many channels a thread takes at a time."""
         return VECTOR_BYTES // self.element_bytes if self.vectors else 1
 
     def blocks_per_token(self, heads: int, value_dim: int) -> int:
-        """The grid is tokens by this."""
+        """Return the grid's y size; its x size is the tokens."""
         return min(-(-heads * value_dim // (self.channels * THREADS)), LARGEST_GRID_Y)
 
 
 def variants(dtype: str, limits: Limits) -> tuple[MergeConfig, MergeConfig]:
-    """The kernel for aligned rows, and the one for all others."""
+    """List a signature's kernels: one for rows of aligned vectors, and one for all other rows."""
     return MergeConfig(dtype, vectors=True, pdl=limits.clusters), MergeConfig(dtype, vectors=False, pdl=limits.clusters)

@@ -1,1 +1,1 @@
-"""All that ONNX Runtime's SparsePagedAttention does before it attends, in one launch."""
+"""This kernel does, in one launch, all that ONNX Runtime's SparsePagedAttention does before the attention itself."""

@@ -1,4 +1,4 @@
-"""The prologue kernel's arguments, configuration and grid. Imports no compiler."""
+"""This module has the prologue kernel's arguments, configuration and grid. It imports no compiler."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -13,7 +13,7 @@ MOST_BLOCKS_PER_TOKEN = 32  # enough for one decode token's 128 heads or 4,096 i
 
 
 class Bound(IntEnum):
-    """The rows of the int32 `[4, tokens of the portion]` that the prologue leaves for the attention."""
+    """`Bound` names the rows of the int32 `[4, tokens of the portion]` that the prologue writes for the attention."""
 
     REQUEST = 0  # -1 for a token of no request
     WINDOW_START = 1
@@ -22,7 +22,7 @@ class Bound(IntEnum):
 
 
 class Batch(NamedTuple):
-    """Which request each token belongs to, and where the requests' positions lie."""
+    """A `Batch` says which request each token belongs to, and where each request's positions lie in the cache."""
 
     tokens: I32
     requests: I32
@@ -37,9 +37,9 @@ class Batch(NamedTuple):
 
 
 class Portion(NamedTuple):
-    """The tokens whose attention this launch prepares. What it leaves for that is numbered from the first of them.
+    """A `Portion` is the tokens whose attention this launch prepares. The outputs for that are indexed from `first`.
 
-    The launch for a call's first portion also writes the K and V of all the others.
+    The launch for a call's first portion also writes the K and V of all the other portions.
     """
 
     first: I32
@@ -47,7 +47,7 @@ class Portion(NamedTuple):
 
 
 class Transform(NamedTuple):
-    """The norm and RoPE. All tensors have the query's dtype."""
+    """A `Transform` holds the parameters of the RMS norm and of RoPE. All its tensors have the query's dtype."""
 
     query_weight: Address  # 0: no norm
     key_weight: Address
@@ -57,22 +57,25 @@ class Transform(NamedTuple):
     sin: Address
     sin_stride: I64
     positions: I32  # rows of both tables
-    half: I32  # their width; 0: no RoPE
+    half: I32  # the tables' width, half of the rotated channels; 0: no RoPE
     offset: I32
     interleaved: I32
 
 
 class Visibility(NamedTuple):
-    """What a token attends to."""
+    """`Visibility` says which positions a token may attend to."""
 
     causal: I32
-    window: I64  # its size; 0: none
+    window: I64  # the sliding window's size; 0: none
     auxiliary_lengths: PerRow  # absent: the selection is from the main cache
     bounds: Address
 
 
 class Redirection(NamedTuple):
-    """With a slot mapping the block table no longer says where every position lies, so positions are turned into slots here."""
+    """A `Redirection` holds what the prologue needs to turn positions into slots.
+
+    That is needed under a slot mapping, because the block table then no longer says where every position lies.
+    """
 
     indices: Address
     index_stride: I64  # in bytes
@@ -116,7 +119,7 @@ class PrologueConfig(KernelConfig):
 
 
 def blocks_per_token(rows: int, slots: int) -> int:
-    """The grid is tokens by this, for so many heads of Q, K and V and so many slots to look up."""
+    """Return the grid's y size, for `rows` heads of Q, K and V and `slots` slots to look up. Its x size is the tokens."""
     return min(max(-(-rows // WARPS), -(-slots // THREADS)), MOST_BLOCKS_PER_TOKEN)
 
 

@@ -1,4 +1,8 @@
-"""A token's blocks share three jobs: its heads of Q, K and V, its bounds, and under a slot mapping its slots."""
+"""The blocks of one token share three jobs.
+
+They normalise, rotate and store its heads of Q, K and V. They write the bounds of what it attends to. And under a slot
+mapping, they turn the positions that it attends to into slots.
+"""
 
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
@@ -17,33 +21,36 @@ def onnx_prologue(config: PrologueConfig, arguments: Arguments) -> None:
     if const_expr(config.use_pdl):
         pdl_wait()
         pdl_trigger()
-    number, turn, _ = cute.arch.block_idx()
-    token, attends = arguments.portion.first + number, number < arguments.portion.tokens
+    number, block_y, _ = cute.arch.block_idx()
+    token = arguments.portion.first + number
+    attends = number < arguments.portion.tokens
     request = find_request(arguments.batch, token)
     slot = written_slot(arguments.batch, request, token)
-    first_row, rows = where(attends, 0, arguments.heads), arguments.heads + where(arguments.portion.first == 0, 2 * arguments.kv_heads, 0)
-    turns = cute.arch.grid_dim()[1]
-    for row in range(first_row + turn * WARPS + warp(), rows, turns * WARPS):
+    first_row = where(attends, 0, arguments.heads)
+    rows = arguments.heads + where(arguments.portion.first == 0, 2 * arguments.kv_heads, 0)
+    token_blocks = cute.arch.grid_dim()[1]
+    for row in range(first_row + block_y * WARPS + warp(), rows, token_blocks * WARPS):
         _write_head(config, arguments, request, token, slot, row)
     if attends:
-        _prepare_attention(arguments, request, token, turn * THREADS + thread(), turns * THREADS)
+        _prepare_attention(arguments, request, token, block_y * THREADS + thread(), token_blocks * THREADS)
 
 
 @cute.jit
-def _prepare_attention(arguments: Arguments, request: Request, token: Int32, own: Int32, stride: Int32) -> None:
+def _prepare_attention(arguments: Arguments, request: Request, token: Int32, rank: Int32, stride: Int32) -> None:
+    """Write a token's bounds and slots. `rank` is this thread's index among the token's `stride` threads."""
     start, end = _window(arguments, request, token)
     selection_end = load_per_row(arguments.visibility.auxiliary_lengths, request.number, start, when=request.exists)
     if arguments.redirection.selected_slots != 0:
-        _redirect_selection(arguments, request, token, selection_end, own, stride)
+        _redirect_selection(arguments, request, token, selection_end, rank, stride)
     if arguments.redirection.window_slots != 0:
-        shift = _redirect_window(arguments, request, token, end, own, stride)
+        shift = _redirect_window(arguments, request, token, end, rank, stride)
         start, end = start + shift, end + shift
-    _write_bounds(arguments, request, token, start, end, selection_end, when=own == 0)
+    _write_bounds(arguments, request, token, start, end, selection_end, when=rank == 0)
 
 
 @cute.jit
 def _write_head(config: PrologueConfig, arguments: Arguments, request: Request, token: Int32, slot: Int32, row: Int32) -> None:
-    """`row` counts the heads of Q, then of K, then of V."""
+    """Transform and store one head, with one warp. `row` counts the heads of Q, then of K, then of V."""
     batch, transform = arguments.batch, arguments.transform
     of_query, of_value = row < arguments.heads, row >= arguments.heads + arguments.kv_heads
     number = row - where(of_query, 0, arguments.heads) - where(of_value, arguments.kv_heads, 0)
@@ -55,7 +62,8 @@ def _write_head(config: PrologueConfig, arguments: Arguments, request: Request, 
 
     page = divide(slot, batch.page_size)
     target = row_address(part.rows, Place(page, slot - page * batch.page_size), number)
-    position, exists = request.position(token), in_range(slot, batch.pages * batch.page_size)
+    position = request.position(token)
+    exists = in_range(slot, batch.pages * batch.page_size)
     for channel in range(lane() * CHANNELS, part.channels, WARP_CHANNELS):
         words = transformed_vector(config.dtype, transform, head, position, channel)
         if of_query:
@@ -65,8 +73,12 @@ def _write_head(config: PrologueConfig, arguments: Arguments, request: Request, 
 
 
 def _window(arguments: Arguments, request: Request, token: Int32) -> tuple[Int32, Int32]:
-    """Its start and end. Without one, both are where the visible positions end: a selection from the main cache stops at the start."""
-    visibility, position = arguments.visibility, request.position(token)
+    """Return the start and the end of a token's sliding window.
+
+    A selection from the main cache stops at the start. So without a window, both are the end of the visible positions.
+    """
+    visibility = arguments.visibility
+    position = request.position(token)
     capacity = Int64(where(request.exists, arguments.batch.capacity, 0))
     end = Int32(clamp(where(visibility.causal != 0, position + 1, request.past + Int64(request.length)), Int64(0), capacity))
     start = where(visibility.window > 0, Int32(clamp(position + 1 - visibility.window, Int64(0), Int64(end))), end)
@@ -74,34 +86,40 @@ def _window(arguments: Arguments, request: Request, token: Int32) -> tuple[Int32
 
 
 @cute.jit
-def _redirect_selection(arguments: Arguments, request: Request, token: Int32, end: Int32, own: Int32, stride: Int32) -> None:
-    """Entries past the token's count are left as they were: the attention is given the same count."""
+def _redirect_selection(arguments: Arguments, request: Request, token: Int32, end: Int32, rank: Int32, stride: Int32) -> None:
+    """Write the slots of a token's selected positions, or -1 for those outside [0, `end`).
+
+    Entries past the token's count are left as they were, because the attention is given the same count.
+    """
     lists = arguments.redirection
     indices = lists.indices + to_u64(token) * lists.index_stride
     slots = lists.selected_slots + to_u64(token - arguments.portion.first) * to_u64(lists.k) * 4
-    for entry in range(own, clamp(load_per_row(lists.counts, token), 0, lists.k), stride):
+    for entry in range(rank, clamp(load_per_row(lists.counts, token), 0, lists.k), stride):
         position = load_if(end > 0, indices + to_u64(entry) * 4, -1)
         store(slots + to_u64(entry) * 4, read_slot(arguments.batch, request, Int64(position), in_range(position, end)))
 
 
 @cute.jit
-def _redirect_window(arguments: Arguments, request: Request, token: Int32, end: Int32, own: Int32, stride: Int32) -> Int32:
-    """Each token lists what its window adds to its predecessor's. Returns what turns a position into its entry.
+def _redirect_window(arguments: Arguments, request: Request, token: Int32, end: Int32, rank: Int32, stride: Int32) -> Int32:
+    """Write the slots that a token's window adds to the previous token's. Returns the offset from a position to its entry.
 
-    A request has `history` entries and one for each token. Where requests outnumber the portion's tokens, they are ranked by those.
+    Each request has `history` entries, and one more for each of its tokens. If there are more requests than tokens in
+    the portion, a request's entries are placed by its first token and not by its number.
     """
     lists, batch, portion = arguments.redirection, arguments.batch, arguments.portion
     first = maximum(request.first, portion.first)
-    rank = where(batch.requests <= portion.tokens, request.number, first - portion.first)
+    segment = where(batch.requests <= portion.tokens, request.number, first - portion.first)
     lowest = _window(arguments, request, first)[0]
     listed = where(token > first, _window(arguments, request, token - 1)[1], lowest)
-    shift = rank * lists.history + first - portion.first - lowest
-    for entry in range(listed + shift + own, end + shift, stride):
+    shift = segment * lists.history + first - portion.first - lowest
+    for entry in range(listed + shift + rank, end + shift, stride):
         store(lists.window_slots + to_u64(entry) * 4, read_slot(batch, request, Int64(entry - shift)))
     return shift
 
 
 def _write_bounds(arguments: Arguments, request: Request, token: Int32, start: Int32, end: Int32, last: Int32, when: Boolean) -> None:
-    number, portion = where(request.exists, request.number, -1), arguments.portion
+    """Write a token's column of the `Bound` table."""
+    number = where(request.exists, request.number, -1)
+    portion = arguments.portion
     for bound, value in ((Bound.REQUEST, number), (Bound.WINDOW_START, start), (Bound.WINDOW_END, end), (Bound.SELECTION_END, last)):
         store(arguments.visibility.bounds + (to_u64(portion.tokens) * bound.value + to_u64(token - portion.first)) * 4, value, when=when)

@@ -1,4 +1,7 @@
-"""From a token to its request, and from the request's positions to slots. Positions are 64-bit, so no length can wrap them."""
+"""These functions find a token's request, and map that request's positions to slots.
+
+Positions are 64-bit, so that no length can make them overflow.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,9 +14,11 @@ from .config import Batch
 
 
 class Request(NamedTuple):
+    """A `Request` is one sequence of the batch: `length` new tokens after `past` cached positions."""
+
     number: Int32
     exists: Boolean  # otherwise the token is padding, which writes nothing and attends to nothing
-    first: Int32  # of its tokens
+    first: Int32  # the index of its first token
     length: Int32
     past: Int64
 
@@ -23,7 +28,7 @@ class Request(NamedTuple):
 
 @cute.jit
 def _search(batch: Batch, token: Int32) -> Int32:
-    """The last request that begins at or before the token. Each step, the warp's lanes cut the candidates into 32 runs."""
+    """Return the last request that begins at or before the token, by a 32-way search with one probe a lane."""
     low, size = Int32(0), batch.requests
     while size > 1:
         step = shift_right(size + 31, 5)
@@ -35,15 +40,16 @@ def _search(batch: Batch, token: Int32) -> Int32:
 
 
 def find_request(batch: Batch, token: Int32) -> Request:
-    """For a whole warp to call."""
-    number, any_request = _search(batch, token), batch.requests > 0
+    """Find a token's request. The whole warp must call it."""
+    number = _search(batch, token)
+    any_request = batch.requests > 0
     first, end = (clamp(load_per_row(batch.cumulative, number + i, when=any_request), 0, batch.tokens) for i in (0, 1))
     past = load_per_row(batch.past, number, when=any_request)
     return Request(number, (first <= token) & (token < end), first, end - first, Int64(past))
 
 
 def table_slot(batch: Batch, request: Request, position: Int64, when: Any = True) -> Int32:
-    """Where the block table puts a position; -1 if nowhere."""
+    """Return the slot that the block table gives a position, or -1 if it gives none."""
     listed = request.exists & when & (position >= 0) & (position < Int64(batch.capacity))
     column = divide(Int32(position), batch.page_size)
     page = load_if(listed, batch.table + to_u64(request.number) * batch.table_stride + to_u64(column) * 4, -1)
@@ -51,13 +57,16 @@ def table_slot(batch: Batch, request: Request, position: Int64, when: Any = True
 
 
 def written_slot(batch: Batch, request: Request, token: Int32) -> Int32:
-    """Where a token's K and V go; out of range if nowhere."""
+    """Return the slot that a token's K and V are written to. It is out of range if there is none."""
     unmapped = table_slot(batch, request, request.position(token), when=batch.slot_mapping.address == 0)
     return load_per_row(batch.slot_mapping, token, unmapped, when=request.exists)
 
 
 def read_slot(batch: Batch, request: Request, position: Int64, when: Any = True) -> Int32:
-    """Where a position is read from: the slot that this call wrote it to, else the table's. Either way its page must be mapped."""
+    """Return the slot that a position is read from: the one that this call wrote it to, or else the block table's.
+
+    In both cases the block table must map the position's page, or the result is -1.
+    """
     new = when & request.exists & (position >= request.past) & (position < request.past + Int64(request.length))
     written = load_per_row(batch.slot_mapping, request.first + Int32(position - request.past), -1, when=new)
     slot = table_slot(batch, request, position, when)

@@ -1,1 +1,1 @@
-"""Named, typed wrappers of the PTX that kernels share."""
+"""This package wraps the PTX that the kernels share in typed functions, most of them named after their instruction."""

@@ -1,4 +1,7 @@
-"""Scalar arithmetic that the DSL's operators lack, or would make slow: they divide and shift as signed, and round down."""
+"""These functions supply the scalar arithmetic that the DSL's operators lack or make slow.
+
+The DSL's `//` and `>>` treat an Int32 as signed, and its division rounds down, which costs extra instructions.
+"""
 
 import math
 from typing import Any
@@ -14,7 +17,7 @@ LOG2_E = math.log2(math.e)
 
 
 def where(condition: Boolean, yes: Any, no: Any) -> Any:
-    """`yes if condition else no` without a branch. Python numbers take the other side's type."""
+    """Return `yes if condition else no` without a branch. A Python number takes the other operand's type."""
     literal = Float32 if isinstance(yes, float) or isinstance(no, float) else Int32
     kind = next((type(value) for value in (yes, no) if not isinstance(value, int | float)), literal)
     return kind(cutlass.select_(condition, kind(yes), kind(no)))
@@ -33,42 +36,42 @@ def clamp(value: Any, low: Any, high: Any) -> Any:
 
 
 def in_range(value: Any, limit: Any) -> Boolean:
-    """0 <= value < limit in one comparison, for a limit that is not negative."""
+    """Test 0 <= value < limit in one unsigned comparison. The limit must not be negative."""
     return Uint32(value) < Uint32(limit)
 
 
 def shift_right(value: Int32, count: Any) -> Int32:
-    """Shifts zeros in."""
+    """Shift right logically, filling with zeros."""
     return Int32(Uint32(value) >> Uint32(count))
 
 
 def divide(a: Any, b: Any) -> Int32:
-    """Of unsigned 32-bit numbers."""
+    """Divide two numbers as unsigned 32-bit integers."""
     return Int32(Uint32(a) // Uint32(b))
 
 
 def divide_small(a: Int32, b: Int32) -> Int32:
-    """`divide` for numbers below 2^21, in a third of the time."""
+    """Divide two numbers below 2^21 by way of float32, in a third of the time of `divide`."""
     return Int32((Float32(a) + 0.5) * rcp(Float32(b)))
 
 
 def remainder(a: Any, b: Any) -> Int32:
-    """Of unsigned 32-bit numbers."""
+    """Return the remainder of two numbers as unsigned 32-bit integers."""
     return Int32(Uint32(a) % Uint32(b))
 
 
 def mul_hi(a: Any, b: Any) -> Int32:
-    """The upper half of an unsigned 32-bit product."""
+    """Return the upper 32 bits of the product of two unsigned 32-bit numbers."""
     return compute("mul.hi.u32 $0, $1, $2;", a, b)
 
 
 def to_u64(value: Any) -> Int64:
-    """An unsigned 32-bit number as 64 bits."""
+    """Zero-extend a 32-bit number to 64 bits."""
     return Int64(Uint32(value))
 
 
 def bfind(value: Int32) -> Int32:
-    """The number of the highest set bit; -1 for zero."""
+    """Return the index of the highest set bit, or -1 for zero."""
     return compute("bfind.u32 $0, $1;", value)
 
 
@@ -85,17 +88,17 @@ def sqrt(value: Float32) -> Float32:
 
 
 def fmax(a: Any, b: Any) -> Float32:
-    """Ignores a NaN."""
+    """Return the greater of two floats. If one is NaN, return the other."""
     return compute("max.f32 $0, $1, $2;", a, b, kind=Float32)
 
 
 def fmax_nan(a: Any, b: Any) -> Float32:
-    """The larger of two floats, or NaN if either is."""
+    """Return the larger of two floats, or NaN if either is."""
     return compute("max.NaN.f32 $0, $1, $2;", a, b, kind=Float32)
 
 
 def fmin(a: Any, b: Any) -> Float32:
-    """Ignores a NaN."""
+    """Return the lesser of two floats. If one is NaN, return the other."""
     return compute("min.f32 $0, $1, $2;", a, b, kind=Float32)
 
 
@@ -108,28 +111,32 @@ def log2(value: Float32) -> Float32:
 
 
 def tanh(value: Float32) -> Float32:
-    """Within about 1e-6 of the result, near zero too. A softcap multiplies the error, and the hardware's own tanh errs by 5e-4."""
+    """Compute tanh to a relative error of about 1e-6, near zero too.
+
+    The hardware's tanh.approx errs by 5e-4, and a softcap multiplies that error.
+    """
     square = value * value
     series = value * fma(square, fma(square, fma(square, -17 / 315, 2 / 15), -1 / 3), 1.0)
     return where(square < 1 / 16, series, 1.0 - 2.0 * rcp(exp2(value * (2 * LOG2_E)) + 1.0))
 
 
 def fma(a: Any, b: Any, c: Any) -> Float32:
-    """a * b + c, rounded once."""
+    """Compute a * b + c with one rounding."""
     return compute("fma.rn.f32 $0, $1, $2, $3;", a, b, c, kind=Float32)
 
 
 def join_words(low: Any, high: Any) -> Int64:
+    """Join two 32-bit words into one 64-bit number."""
     return compute("mov.b64 $0, {$1, $2};", low, high, kind=Int64)
 
 
 def bfind_wide(value: Int64) -> Int32:
-    """`bfind` of an unsigned 64-bit number."""
+    """Return the index of the highest set bit of a 64-bit number, or -1 for zero."""
     return compute("bfind.u64 $0, $1;", value)
 
 
 def fma_rm(a: Any, b: Any, c: Any) -> Float32:
-    """a * b + c, rounded once and towards -inf. A NaN comes out with its sign bit clear."""
+    """Compute a * b + c with one rounding, towards -inf. A NaN result has its sign bit clear."""
     return compute("fma.rm.f32 $0, $1, $2, $3;", a, b, c, kind=Float32)
 
 
@@ -138,12 +145,12 @@ def fabs(value: Float32) -> Float32:
 
 
 def clamp_plainly(value: Int32, low: Any, high: Any) -> Int32:
-    """`clamp` in just two instructions, which LLVM cannot merge with what follows into more."""
+    """Clamp in exactly two instructions. LLVM would combine `clamp` with the code after it, and emit more."""
     return compute("max.s32 $0, $1, $2; min.s32 $0, $0, $3;", value, low, high)
 
 
 def mad_lo(a: Int32, b: Any, c: Any) -> Int32:
-    """Wrapping, and in one instruction of the pipeline that integer code leaves idle."""
+    """Compute the low 32 bits of a * b + c in one instruction, on the pipeline that other integer code leaves idle."""
     return compute("mad.lo.s32 $0, $1, $2, $3;", a, b, c)
 
 
@@ -152,18 +159,21 @@ def rcp_rn(value: Float32) -> Float32:
 
 
 def div_rn(a: Any, b: Any) -> Float32:
-    """The exactly rounded quotient, as PyTorch's is."""
+    """Divide with correct rounding, as PyTorch does."""
     return compute("div.rn.f32 $0, $1, $2;", a, b, kind=Float32)
 
 
 def mul_rn(a: Float32, b: Float32) -> Float32:
-    """Rounded once, never fused into a neighbouring sum."""
+    """Multiply with a rounding of its own. The compiler never fuses this product into a neighbouring sum."""
     return compute("mul.rn.f32 $0, $1, $2;", a, b, kind=Float32)
 
 
 @cute.jit
 def divisor(value: Int32) -> Divisor:
-    """Zero, which an absent source holds, counts as one. A division takes 200 cycles, so powers of two go round it."""
+    """Prepare a divisor. Zero, which the record of an absent argument holds, counts as one.
+
+    The inverse takes a division of 200 cycles, so a power of two branches around it.
+    """
     value = maximum(value, 1)
     inverse = shift_right(Int32(-1), bfind(value))
     if value & (value - 1) != 0:
@@ -172,7 +182,7 @@ def divisor(value: Int32) -> Divisor:
 
 
 def fast_divmod(number: Int32, by: Divisor) -> tuple[Int32, Int32]:
-    """Quotient and remainder of an unsigned number. The first estimate is never high, and low by at most one."""
+    """Return the quotient and the remainder of an unsigned number. The estimated quotient is exact or one too low."""
     quotient = mul_hi(number, by.inverse)
     remainder = number - quotient * by.value
     exact = in_range(remainder, by.value)
@@ -180,7 +190,7 @@ def fast_divmod(number: Int32, by: Divisor) -> tuple[Int32, Int32]:
 
 
 def where_record(condition: Boolean, yes: Any, no: Any) -> Any:
-    """One of two records of the same type, such as two sources' `Entries` or `PagedTensor`, field by field and without a branch."""
+    """Choose between two records of the same type, such as two `PagedTensor`s, field by field and without a branch."""
     if isinstance(yes, tuple):
         return type(yes)(*(where_record(condition, a, b) for a, b in zip(yes, no, strict=True)))
     return where(condition, yes, no)

@@ -1,4 +1,4 @@
-"""Inline PTX: the one place that speaks to the compiler's LLVM dialect."""
+"""This module emits inline PTX. It is the only one that uses the compiler's LLVM dialect."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,16 +11,18 @@ _LITERALS = {bool: Boolean, int: Int32, float: Float32}
 
 
 def _typed(value: Any) -> Any:
+    """Convert a Python number to the DSL's type for it. An integer from 2^31 up keeps its 32 bits."""
     if type(value) is int and value >= 1 << 31:
         value -= 1 << 32
     return _LITERALS[type(value)](value) if type(value) in _LITERALS else value
 
 
 def statement(text: str, *operands: Any, results: Sequence[Any] = (), tied: int = 0, pure: bool = False, when: Any = None) -> list[Any]:
-    """One piece of PTX. `$0`, `$1`, ... are the results and then the operands; Booleans are predicates.
+    """Emit one inline PTX statement, and return its results, whose types `results` lists.
 
-    The first `tied` operands share the first results' registers, and still take up their numbers. A `pure` piece may be
-    moved, merged or dropped. With `when`, the text must be one instruction, and runs under that predicate.
+    In `text`, `$0`, `$1`, ... are the results and then the operands. A Boolean is a predicate. The first `tied` operands
+    share the first results' registers, but still take up their own numbers. The compiler may move, merge or drop a
+    `pure` statement. With `when`, the text must be one instruction, which runs under that predicate.
     """
     values = [_typed(value) for value in operands]
     if when is not None:
@@ -37,12 +39,12 @@ def statement(text: str, *operands: Any, results: Sequence[Any] = (), tied: int 
 
 
 def compute(text: str, *operands: Any, kind: Any = Int32) -> Any:
-    """A pure instruction with one result."""
+    """Emit a pure statement, and return its one result."""
     return statement(text, *operands, results=[kind], pure=True)[0]
 
 
 def registers(first: int, count: int) -> str:
-    """A vector operand: `{$3, $4}`."""
+    """Format `count` operands from number `first` on as a PTX vector, such as `{$3, $4}`."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
@@ -55,10 +57,10 @@ def as_bits(value: Float32) -> Int32:
 
 
 class Fixed:
-    """An object that never changes once made.
+    """`Fixed` is the base class for objects that never change once they are made.
 
-    The DSL assumes that calling a method changes its object, and tries to carry that through the enclosing branch or loop.
-    This tells it that there is nothing to carry.
+    The DSL assumes that calling a method changes its object, and tries to carry the object's values through the
+    enclosing branch or loop. This class tells it that there are none to carry.
     """
 
     def __extract_mlir_values__(self) -> list[Any]:
@@ -69,5 +71,5 @@ class Fixed:
 
 
 def pin(values: Sequence[Any]) -> list[Any]:
-    """The same values. The compiler moves no use of them above this point, and none of the work behind them below it."""
+    """Return the same values through a compiler fence. No use of them moves above it, and no work on them below it."""
     return statement("", *values, results=[type(value) for value in values], tied=len(values))

@@ -1,4 +1,4 @@
-"""Barriers in shared memory, and traffic between the blocks of a cluster. Needs sm_90 or later."""
+"""These functions wrap mbarriers, bulk copies and a cluster's distributed shared memory. They need sm_90 or later."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ def cluster_size() -> Int32:
 
 
 def mapa(address: Int32, rank: Any) -> Int32:
-    """The same place in the shared memory of another block of the cluster."""
+    """Map a shared-memory address to the same place in the cluster's block of this rank."""
     return compute("mapa.shared::cluster.u32 $0, $1, $2;", address, rank)
 
 
@@ -27,17 +27,21 @@ def mbarrier_init(barrier: Int32, arrivals: Any, when: Any = None) -> None:
 
 
 def fence_mbarrier_init() -> None:
-    """Order this thread's `mbarrier_init`s before its next `cluster_arrive`, at less cost than a full release."""
+    """Order this thread's `mbarrier_init`s before its next `cluster_arrive`. This costs less than a full release."""
     statement("fence.mbarrier_init.release.cluster;")
 
 
 def cluster_arrive(order: str = "relaxed") -> None:
-    """The hardware does not wait here, but compute-sanitizer's memcheck does: no warp may need another to get past this first."""
+    """Arrive at the cluster's barrier.
+
+    The hardware does not wait here, but under compute-sanitizer's memcheck a warp waits for the rest of its block. So
+    no warp's arrival may depend on another warp having passed this point.
+    """
     statement(f"barrier.cluster.arrive.{order}.aligned;")
 
 
 def cluster_wait() -> None:
-    """Wait until every thread of the cluster has arrived or ended."""
+    """Wait until every thread of the cluster has arrived or exited."""
     statement("barrier.cluster.wait.acquire.aligned;")
 
 
@@ -46,66 +50,66 @@ def mbarrier_arrive(barrier: Int32, when: Any = None) -> None:
 
 
 def mbarrier_arrive_expect_tx(barrier: Int32, size: Any, when: Any = None) -> None:
-    """Arrive at one of this block's barriers, and make it wait for this many more bytes."""
+    """Arrive at one of this block's mbarriers, and make its phase wait for `size` more bytes."""
     statement("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, size, when=when)
 
 
 def mbarrier_arrive_remote(barrier: Int32, when: Any = None) -> None:
-    """`mbarrier_arrive` at a barrier that `mapa` gave. It orders no access to memory."""
+    """Arrive at another block's mbarrier, whose address `mapa` gave. The arrival is relaxed: it orders no memory access."""
     statement("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$0];", barrier, when=when)
 
 
 def fence_release_smem() -> None:
-    """Make a relaxed arrival that follows release this block's shared memory, at far less cost than releasing global memory too."""
+    """Make the next relaxed arrival release this block's shared memory. This costs far less than releasing global memory too."""
     statement("fence.release.sync_restrict::shared::cta.cluster;")
 
 
 def mbarrier_wait(barrier: Int32, parity: Any = 0, scope: str = "cta") -> None:
-    """Wait for the end of the phase with this parity. The scope is `cluster` if other blocks sent the data."""
+    """Wait until the phase with this parity completes. `scope` must be "cluster" if other blocks sent the data."""
     test = f"mbarrier.try_wait.parity.acquire.{scope}.shared::cta.b64 done, [$0], $1;"
     statement(f"{{ .reg .pred done; again: {test} @!done bra again; }}", barrier, parity)
 
 
 def mbarrier_test(barrier: Int32, parity: Any) -> Boolean:
-    """Whether `mbarrier_wait` would return at once."""
+    """Return whether the phase with this parity has completed, without waiting."""
     return statement("mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;", barrier, parity, results=[Boolean])[0]
 
 
 def st_async(target: Int32, barrier: Int32, *words: Any, when: Any = None) -> None:
-    """Store 1, 2 or 4 words into a block of the cluster, and count their bytes on its barrier. Both come from `mapa`."""
+    """Store 1, 2 or 4 words to a block of the cluster, and count their bytes on its mbarrier. `mapa` gives both addresses."""
     shape = "b32" if len(words) == 1 else f"v{len(words)}.b32"
     text = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{shape} [$0], {registers(2, len(words))}, [$1];"
     statement(text, target, barrier, *words, when=when)
 
 
 def cp_async_bulk(target: Int32, source: Int64, size: Any, barrier: Int32, when: Any = None) -> None:
-    """Start copying a multiple of 16 aligned bytes to shared memory, and count them on a barrier."""
+    """Start a bulk copy to shared memory, and count its bytes on an mbarrier. Addresses and size are multiples of 16."""
     text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
     statement(text, target, source, size, barrier, when=when)
 
 
 def prefetch_bulk(source: Int64, size: Any, when: Any = None) -> None:
-    """Start a multiple of 16 aligned bytes on their way to the L2 cache."""
+    """Prefetch a range of global memory to L2. Its address and size are multiples of 16."""
     statement("cp.async.bulk.prefetch.L2.global [$0], $1;", source, size, when=when)
 
 
 def cluster_id() -> Int32:
-    """Along x."""
+    """Return the cluster's index along x."""
     return compute("mov.u32 $0, %clusterid.x;")
 
 
 def cp_async_mbarrier_arrive(barrier: Int32) -> None:
-    """Make a barrier's phase wait for the `cp_async`s that this thread has started. It does not count as an arrival."""
+    """Make an mbarrier's phase wait for the `cp_async`s that this thread has started. It does not count as an arrival."""
     statement("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
 
 
 def cp_async_mbarrier_arrive_noinc(barrier: Int32) -> None:
-    """Make one of the barrier's expected arrivals once all of this thread's earlier `cp_async`s have landed."""
+    """Make one of an mbarrier's expected arrivals once all of this thread's earlier `cp_async`s have completed."""
     statement("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
 
 
 def ld_dsmem(when: Any, address: Int32, otherwise: list[Any]) -> list[Any]:
-    """1, 2 or 4 words from an address that `mapa` gave; `otherwise`, and no access, unless `when`."""
+    """Load 1, 2 or 4 words from an address that `mapa` gave. Unless `when`, return `otherwise` and access nothing."""
     count = len(otherwise)
     text = f"ld.shared::cluster.{'b32' if count == 1 else f'v{count}.b32'} {registers(0, count)}, [${2 * count}];"
     return statement(text, *otherwise, address, results=[type(word) for word in otherwise], tied=count, when=when)

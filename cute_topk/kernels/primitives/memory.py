@@ -1,4 +1,7 @@
-"""Loads, stores, atomics and asynchronous copies. An Int32 address is in shared memory, an Int64 one in global memory."""
+"""These functions wrap loads, stores, atomics and asynchronous copies.
+
+An address's type gives its state space: an Int32 is in shared memory, and an Int64 is in global memory.
+"""
 
 from typing import Any
 
@@ -19,43 +22,43 @@ def _words(count: int) -> str:
 
 
 def smem_base() -> Int32:
-    """The address of the block's dynamic shared memory, aligned to 1,024 bytes."""
+    """Return the address of the block's dynamic shared memory, which is aligned to 1,024 bytes."""
     return Int32(cute.arch.get_dyn_smem(Int32, 1024).toint())
 
 
 def load_words(address: Any, count: int, kind: Any = Int32) -> list[Any]:
-    """1, 2 or 4 aligned 32-bit words."""
+    """Load 1, 2 or 4 words of 32 bits as one aligned vector."""
     return statement(f"ld.{_space(address)}.{_words(count)} {registers(0, count)}, [${count}];", address, results=[kind] * count)
 
 
 def load(address: Any, kind: Any = Int32, element: str = "b32") -> Any:
-    """One element: `b32`, or a narrower one such as `u16` or `s8`, extended to a word."""
+    """Load one `element`: a `b32`, or a narrower type such as `u16` or `s8`, which is extended to a word."""
     return statement(f"ld.{_space(address)}.{element} $0, [$1];", address, results=[kind])[0]
 
 
 def load_if(when: Any, address: Any, otherwise: Any, kind: Any = Int32, element: str = "b32") -> Any:
-    """Touches no memory unless `when`."""
+    """Load one element if `when`. If not, return `otherwise` and access nothing."""
     text = f"ld.{_space(address)}.{element} $0, [$2];"
     return statement(text, kind(otherwise), address, results=[kind], tied=1, when=when)[0]
 
 
 def store(address: Any, *words: Any, when: Any = None) -> None:
-    """1, 2 or 4 aligned 32-bit words."""
+    """Store 1, 2 or 4 words of 32 bits as one aligned vector."""
     statement(f"st.{_space(address)}.{_words(len(words))} [$0], {registers(1, len(words))};", address, *words, when=when)
 
 
 def store_narrow(address: Any, word: Int32, bits: int, when: Any = None) -> None:
-    """The low 8, 16 or 32 bits of a word."""
+    """Store the low 8, 16 or 32 bits of a word."""
     statement(f"st.{_space(address)}.u{bits} [$0], $1;", address, word, when=when)
 
 
 def load_per_row(column: PerRow, row: Any, otherwise: Any = 0, when: Any = True) -> Int32:
-    """A row's integer, saturated to 32 bits; `otherwise` where there is no such column, or not `when`."""
+    """Load a row's integer, saturated to 32 bits. Returns `otherwise` if the caller gave no such tensor, or unless `when`."""
     return Int32(clamp(load_per_row_wide(column, row, otherwise, when), Int64(INT_MIN), Int64(INT_MAX)))
 
 
 def load_per_row_wide(column: PerRow, row: Any, otherwise: Any = 0, when: Any = True) -> Int64:
-    """A row's integer in full."""
+    """Load a row's integer as `load_per_row` does, but with all 64 bits."""
     address, present = column.address + Int64(row) * (column.step & -2), (column.address != 0) & when
     wide = (Int32(column.step) & 1) != 0
     low, high = load_if(present, address, otherwise), load_if(present & wide, address + 4, 0)
@@ -63,7 +66,7 @@ def load_per_row_wide(column: PerRow, row: Any, otherwise: Any = 0, when: Any = 
 
 
 def load_float(numbers: Floats, index: Int64, when: Any, otherwise: float) -> Float32:
-    """One of some numbers of any floating-point type. Touches no memory unless `when`."""
+    """Load one number whose dtype is known only at run time. Unless `when`, return `otherwise` and access nothing."""
     single = numbers.dtype == FLOAT_DTYPES.index("float32")
     half = load_if(when & ~single, numbers.address + index * 2, 0, element="u16")
     widened = where(numbers.dtype == FLOAT_DTYPES.index("bfloat16"), unpack("bf16", half)[0], unpack("f16", half)[0])
@@ -72,17 +75,17 @@ def load_float(numbers: Floats, index: Int64, when: Any, otherwise: float) -> Fl
 
 
 def atomic_add(address: Int32, amount: Any, when: Any = None) -> Int32:
-    """Add to a shared counter; returns what it was, or anything if not `when`."""
+    """Add to a counter in shared memory, and return its old value. Unless `when`, the result is undefined."""
     return statement("atom.relaxed.cta.shared.add.s32 $0, [$1], $2;", address, amount, results=[Int32], when=when)[0]
 
 
 def red_shared(address: Int32, value: Any, operation: str = "add.u32") -> None:
-    """Combine a value into a shared word."""
+    """Combine a value into a word of shared memory atomically, by a PTX operation such as `add.u32` or `or.b32`."""
     statement(f"red.relaxed.cta.shared.{operation} [$0], $1;", address, value)
 
 
 def cp_async(target: Int32, source: Int64, when: Any = None) -> None:
-    """Start copying 16 aligned bytes to shared memory, past the L1 cache."""
+    """Start copying 16 aligned bytes to shared memory, bypassing the L1 cache."""
     statement("cp.async.cg.shared.global [$0], [$1], 16;", target, source, when=when)
 
 
@@ -91,12 +94,12 @@ def cp_async_commit() -> None:
 
 
 def cp_async_wait(pending: int = 0) -> None:
-    """Wait until at most this many of the thread's latest groups of copies are still under way."""
+    """Wait until at most `pending` of the thread's latest cp.async groups are still in flight."""
     statement(f"cp.async.wait_group {pending};")
 
 
 def prefetch(address: Int64, when: Any = None) -> None:
-    """Start one line on its way to the L2 cache."""
+    """Prefetch one cache line to L2."""
     statement("prefetch.global.L2 [$0];", address, when=when)
 
 
@@ -107,18 +110,18 @@ def cp_async_zfill(target: Int32, source: Int64, present: Any, size: int = 16, w
 
 
 def load_words_if(when: Any, address: Any, count: int) -> list[Int32]:
-    """1, 2 or 4 aligned 32-bit words; zeros, and no access, unless `when`."""
+    """Load 1, 2 or 4 words as one aligned vector if `when`. If not, return zeros and access nothing."""
     text = f"ld.{_space(address)}.{_words(count)} {registers(0, count)}, [${2 * count}];"
     return statement(text, *[0] * count, address, results=[Int32] * count, tied=count, when=when)
 
 
 def cp_async_partial(target: Int32, source: Int64, size: Int32) -> None:
-    """Start copying the first bytes of an aligned 16, if any. The rest is not read."""
+    """Start copying the first `size` of 16 aligned bytes, unless `size` is 0. The other bytes are not read."""
     statement("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, size, when=size > 0)
 
 
 def atomic_add_global(address: Int64, amount: Int64, order: str) -> Int64:
-    """Add to a 64-bit counter that the whole GPU shares; returns what it was."""
+    """Add to a 64-bit counter in global memory, at GPU scope with this memory order, and return its old value."""
     return statement(f"atom.{order}.gpu.global.add.u64 $0, [$1], $2;", address, amount, results=[Int64])[0]
 
 
@@ -131,18 +134,21 @@ def read_clock() -> Int32:
 
 
 def cp_async_64b(target: Int32, source: Int64) -> None:
-    """`cp_async` for scattered places: a miss fetches 64 bytes into the L2 cache, not 128."""
+    """Start a `cp_async` from a scattered address. A miss fetches 64 bytes into L2, and not the usual 128."""
     statement("cp.async.cg.shared.global.L2::64B [$0], [$1], 16;", target, source)
 
 
 def append_if(mask: Int32, bit: int, address: Int32, word: Int32) -> Int32:
-    """If the mask has this bit, store a word in shared memory and return the address after it. Otherwise return the same address."""
+    """Store a word to shared memory if the mask has `bit` set. Returns the address, advanced past the word if it was stored."""
     test = f".reg .pred p; .reg .b32 t; and.b32 t, $3, {bit}; setp.ne.s32 p, t, 0;"
     return statement(f"{{ {test} @p st.shared.b32 [$0], $2; @p add.s32 $0, $0, 4; }}", address, word, mask, results=[Int32], tied=1)[0]
 
 
 def atomic_add_divergent(address: Int32, amount: Int32) -> Int32:
-    """`atomic_add` of less than 64 by a few lanes. The address seems to differ by lane, so ptxas does not wrap it in a scan."""
+    """Do an `atomic_add` of less than 64 in divergent code, where only a few lanes take part.
+
+    ptxas wraps an atomic on a uniform address in a warp scan. Adding `amount >> 6`, which is 0, to the address stops it.
+    """
     text = "{ .reg .b32 at; shr.u32 at, $2, 6; add.s32 at, at, $1; atom.relaxed.cta.shared.add.s32 $0, [at], $2; }"
     return statement(text, address, amount, results=[Int32])[0]
 
