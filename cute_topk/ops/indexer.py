@@ -11,7 +11,7 @@ from ..kernels.common.arguments import RowBounds
 from ..kernels.contract import Device, KernelConfig, Limits, Matrix, PerRow
 from ..kernels.indexer import config
 from ..kernels.indexer.arguments import Problem
-from ..kernels.topk import arguments as selection
+from ..kernels.topk import config as selection
 from ..reference.indexer import logits_by_key as reference_by_key
 from ..sources import IndexCache, key_capacity
 from . import checks, records, topk, workspace

@@ -1,4 +1,4 @@
-"""The global memory through which dealt top-k blocks merge their lists.
+"""The global memory through which top-k blocks that share a row without a cluster merge their lists.
 
 Two launches that may overlap must never share it. So each stream has its own for eager calls, and each captured launch has its
 own, since a graph may be replayed on any stream beside anything else.

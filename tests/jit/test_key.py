@@ -138,7 +138,7 @@ def upgrade(name):
     [
         upgrade("kernels/contract.py"),
         upgrade("kernels/primitives/memory.py"),
-        upgrade("ops/topk_launch.py"),
+        upgrade("ops/topk.py"),
         upgrade("compat/flash_mla.py") + "; import cute_topk.compat.flash_mla",
         "import shutil; shutil.rmtree('cute_topk/kernels')",
         "open('cute_topk/kernels/entry.py', 'w').write('def half(')",
