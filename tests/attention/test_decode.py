@@ -19,7 +19,7 @@ NARROW = Model(20, (grouped(1, 64),), F16)  # fewer columns of values than warps
 KERNELS = [
     *(("v32_h64", heads) for heads in (8, 16, 32, 64)),
     *(("v4_h64", heads) for heads in (8, 16, 32, 64)),
-    *(("v41_fp4_h64", heads) for heads in (8, 16, 32, 64)),
+    *(("v41_fp4_h64", heads) for heads in (8, 16, 32)),
     *(("no_rope_h64", heads) for heads in (16, 64)),
     *(("v41_h64", heads) for heads in (8, 64)),
     ("fp4_v4_f16", 8),
@@ -82,7 +82,7 @@ def test_a_gate_the_largest_score_and_a_query_in_two_tensors(gpu, model, heads):
 
 
 @pytest.mark.usefixtures("forced")
-@pytest.mark.parametrize(("model", "heads"), [("v41_fp4_h64", 8), ("v41_fp4_h64", 64), ("fp4_v4_f16", 8), ("mixed_formats", 8)])
+@pytest.mark.parametrize(("model", "heads"), [("v41_fp4_h64", 8), ("v41_fp4_h64", 32), ("fp4_v4_f16", 8), ("mixed_formats", 8)])
 def test_unlike_sources_of_which_either_may_be_empty(gpu, model, heads):
     problem = Problem(model, gpu, 3, k=130)
     counts = torch.tensor([[0, 130, 1], [130, 0, 1]], device=gpu)

@@ -25,11 +25,14 @@ NVDISASM = shutil.which("nvdisasm", path=os.pathsep.join(TOOL_FOLDERS))
 
 pytestmark = [pytest.mark.compiles, pytest.mark.skipif(NVDISASM is None, reason="needs the package nvidia-cuda-nvdisasm")]
 
-V32, V4 = CacheLayout(format="deepseek_v32"), CacheLayout(format="deepseek_v4")
+V32, V4, V41, FP4 = (CacheLayout(format=f"deepseek_{name}") for name in ("v32", "v4", "v41", "v41_fp4"))
 TUNED = {
     "v32": Attention(dtype=BF16, heads=128, caches=[V32]),
     "v4": Attention(dtype=BF16, heads=128, caches=[V4, V4]),
     "mla": Attention(dtype=BF16, heads=128, caches=[CacheLayout(dim=576, value_dim=512)]),
+    "mla_pair": Attention(dtype=BF16, heads=128, caches=[CacheLayout(dim=576, value_dim=512, key_split=512)]),
+    "v41": Attention(dtype=BF16, heads=128, caches=[V41]),
+    "v41_and_fp4": Attention(dtype=BF16, heads=128, caches=[V41, FP4]),
     "gqa": Attention(dtype=BF16, heads=24, caches=[CacheLayout(kv_heads=2, dim=256, separate_values=True)]),
     "gqa_fp8": Attention(dtype=BF16, heads=24, caches=[CacheLayout(dtype=FP8, kv_heads=2, dim=256, separate_values=True)]),
     "gqa_int8_f16": Attention(dtype=F16, heads=8, caches=[CacheLayout(dtype=torch.int8, kv_heads=2, dim=128, separate_values=True)]),

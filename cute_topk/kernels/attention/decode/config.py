@@ -232,8 +232,10 @@ def _applies(shape: Shape) -> bool:
 
 
 def _can_be_built(config: DecodeConfig, limits: Limits) -> bool:
-    """One load of e2m1 values gives a warp two neighbouring columns."""
     nibbles = any(row.values[0].dtype == "e2m1" for row in config.rows)
+    if config.heads == 64 and (nibbles or len(config.views) > 1):  # it would spill; two blocks of 32 heads do the work instead
+        return False
+    # One load of e2m1 values gives a warp two neighbouring columns, so those cannot be strided.
     return (limits.wgmma or config.q_in_registers) and not (nibbles and config.has_strided_columns)
 
 

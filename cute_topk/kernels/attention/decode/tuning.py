@@ -57,7 +57,9 @@ HOPPER = Generation(
             Costs(overhead=4.4, tile=1.39),
         ),
         32: (
-            Schedule(registers=(_USUAL, _USUAL), qk_batch=4, pv_batch=2, merge_unroll=2, qk_accumulators=2),
+            Schedule(
+                registers=(Registers(gather=64, score=192, value=128), _USUAL), qk_batch=4, pv_batch=2, merge_unroll=2, qk_accumulators=2
+            ),
             Costs(overhead=6.6, tile=1.42),
         ),
         64: (
