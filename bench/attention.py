@@ -118,9 +118,9 @@ class AttentionProblem(Problem):
     def is_close(self, out: torch.Tensor, tolerance: float = TOLERANCE) -> bool:
         return bool(((out.float() - self.expected).norm(dim=-1) < tolerance * self.expected.norm(dim=-1)).all())
 
-    def ours(self, *sources: Selected | Window, **options: Any) -> Contender:
+    def ours(self, *sources: Selected | Window, q: tuple[torch.Tensor, torch.Tensor] | None = None, **options: Any) -> Contender:
         return Contender(
-            lambda: sparse_attention(self.q, *sources, scale=self.scale, sink=self.sink, out=self.out, **options), self.is_close
+            lambda: sparse_attention(q or self.q, *sources, scale=self.scale, sink=self.sink, out=self.out, **options), self.is_close
         )
 
     def contenders(self, peers: Peers | None) -> dict[str, Contender]:

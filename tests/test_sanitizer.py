@@ -12,13 +12,14 @@ import cute_topk
 from cute_topk.signatures import TopK
 
 from .attention.problems import MODELS, signature_of
+from .indexer.problems import MODELS as INDEXERS
 from .jit.tiny.config import Add
 from .topk.scores import SIGNATURES
 
 pytestmark = [pytest.mark.cuda_only, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")]
 
 # The decode kernel with the query in registers and in shared memory, the wide kernel, and the general one.
-CHECKED = ["v32_h8", "v4_h64", "mla_h128", "gqa_fp8", "mixed_heads"]
+CHECKED = ["v32_h8", "v4_h64", "mla_h128", "gqa_fp8", "mixed_heads", "v41_fp4_h64", "pair_h64"]
 STRAY_WRITE = """
 import torch
 from cute_topk import jit
@@ -29,6 +30,8 @@ out = torch.zeros(32, dtype=torch.int32).cuda()
 kernel.plan((2, 1), 1, [out.data_ptr(), 1]).start()
 torch.cuda.synchronize()
 """
+
+each_tool = pytest.mark.parametrize(("tool", "clean"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "(0 errors, 0 warnings)")])
 
 
 def sanitized(tool, *arguments):
@@ -55,10 +58,21 @@ def test_attention_with_invalid_indices_and_pages_stays_in_bounds(gpu):
     assert f"{len(CHECKED)} passed" in run.stdout and "ERROR SUMMARY: 0 errors" in run.stdout, run.stdout
 
 
-@pytest.mark.parametrize(("tool", "clean"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "(0 errors, 0 warnings)")])
+@each_tool
 def test_each_topk_kernel_is_clean(gpu, tool, clean):
     cute_topk.warmup(*(TopK(dtype=dtype, k=k, order=order) for dtype, k, order in SIGNATURES))
     plain = "tests/topk/test_sizes.py::test_each_kernel_on_a_small_case"
     paged = "tests/topk/test_options.py::test_a_leader_maps_its_winners_through_a_short_table_with_holes"
     run = sanitized(tool, "-m", "pytest", "-q", plain, paged)
     assert f"{len(SIGNATURES) + 1} passed" in run.stdout and clean in run.stdout, run.stdout
+
+
+@each_tool
+def test_each_indexer_kernel_is_clean(gpu, tool, clean):
+    models = ("h64", "bf16_h64", "bf16_query_h32", "h8")
+    cute_topk.warmup(*(INDEXERS[model].signature for model in models))
+    scoring = "tests/indexer/test_logits.py::test_every_model_at_each_number_of_rows"
+    tests = [f"{scoring}[cuda-{model}-{next_n}]" for model in models for next_n in (1, 4, 29)]
+    tests += ["tests/indexer/test_field.py::test_a_prompt_and_later_tokens_are_written_alike_and_bad_slots_are_skipped[cuda]"]
+    run = sanitized(tool, "-m", "pytest", "-q", *tests)
+    assert f"{len(tests)} passed" in run.stdout and clean in run.stdout, run.stdout

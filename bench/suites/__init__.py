@@ -1,6 +1,7 @@
 """The suites, by the name that the command line takes."""
 
 from .data import DATA
+from .formats import FORMATS
 from .host import HOST
 from .indexer import INDEXER
 from .layer import LAYER
@@ -15,6 +16,7 @@ SUITES = {
     "indexer": INDEXER,
     "topk": TOPK,
     "attention": ATTENTION,
+    "formats": FORMATS,
     "uneven": UNEVEN,
     "options": OPTIONS,
     "rows": ROWS,

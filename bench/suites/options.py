@@ -17,6 +17,8 @@ from ..peers import Peers
 from ..topk import MAIN, K, M, TopkCell, TopkProblem
 from .suite import Suite, cell_table
 
+OPEN_GATE = 20.0  # its sigmoid rounds to 1, so the result stays the same
+
 
 @dataclass(frozen=True)
 class TopkOptionsCell(TopkCell):
@@ -63,32 +65,41 @@ class AttentionOptionsCell(AttentionCell):
         return (GqaOptions if self.model == "gqa_bf16" else MlaOptions)(self, device)
 
 
-def _ways_to_name_rows(problem: "MlaOptions | GqaOptions", positions: torch.Tensor) -> dict[str, Contender]:
+def _with_each_option(problem: "MlaOptions | GqaOptions", positions: torch.Tensor) -> dict[str, Contender]:
     """All attend to the same rows, which lie in aligned runs."""
-    cache = problem.kv_cache()
+    cache, q, split = problem.kv_cache(), problem.q, problem.dim - 64
+    gate, out_max = torch.full_like(problem.out, OPEN_GATE), q.new_empty(q.shape[:2], dtype=torch.float32)
     return {
         OURS: problem.ours(Selected(cache, problem.slots)),
         "page_table": problem.ours(Selected(cache, positions, page_table=problem.table)),
         f"span={RUN}": problem.ours(Selected(cache, problem.slots[:, ::RUN] // RUN, span=RUN)),
         "batch_invariant": problem.ours(Selected(cache, problem.slots), batch_invariant=True),
+        "q as a pair": problem.ours(Selected(cache, problem.slots), q=(q[..., :split], q[..., split:])),
+        "gate": problem.ours(Selected(cache, problem.slots), gate=gate),
+        "out_max": problem.ours(Selected(cache, problem.slots), out_max=out_max),
     }
 
 
 class MlaOptions(MlaProblem):
     def select(self, prefill: bool) -> torch.Tensor:
         cell = self.cell
+        if prefill:
+            return super().select(prefill)
         self.table = torch.randperm(cell.tokens * cell.context // PAGE_SIZE, dtype=torch.int32, device=self.device).view(cell.tokens, -1)
         self.positions = expand_runs(self.choose(cell.context // RUN, cell.k // RUN))
         return slots_of(self.positions, self.table)
 
     def contenders(self, peers: Peers | None) -> dict[str, Contender]:
-        return _ways_to_name_rows(self, self.positions)
+        if self.cell.group == "prefill":
+            out_max = self.q.new_empty(self.q.shape[:2], dtype=torch.float32)
+            return {OURS: self.ours(*self.sources()), "out_max": self.ours(*self.sources(), out_max=out_max)}
+        return _with_each_option(self, self.positions)
 
 
 class GqaOptions(GqaProblem):
     def contenders(self, peers: Peers | None) -> dict[str, Contender]:
         positions = self.positions[:, : self.cell.k].contiguous()
-        return _ways_to_name_rows(self, positions) | {"onnxruntime": self._onnxruntime(positions)}
+        return _with_each_option(self, positions) | {"onnxruntime": self._onnxruntime(positions)}
 
     def _onnxruntime(self, positions: torch.Tensor) -> Contender:
         """Each request's new row is the one that its last slot already holds, so that the cache write changes nothing."""
@@ -122,6 +133,7 @@ CELLS = [
     *(TopkOptionsCell("top-k", *kind, rows, length, M) for kind in MAIN for length in (128 * K, M) for rows in (1, 32)),
     *(BlockMaxCell("block_max", dtype, 32, M, block_size) for dtype in ("bfloat16", "float32") for block_size in (8, 64)),
     *(AttentionOptionsCell("attention", *model, tokens) for model in MODELS for tokens in (1, 32)),
+    AttentionOptionsCell("prefill", "mla_bf16", 128, 2048),
 ]
 OPTIONS = Suite(
     "what each option costs, and block_max's share of the memory rate", CELLS, functools.partial(cell_table, describe=describe), describe
