@@ -40,3 +40,9 @@ def is_on_gpu(item):
 
 def parameters(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in filter(is_on_gpu, items):
+        item.add_marker("on_gpu")
