@@ -134,7 +134,7 @@ def runner(work: Work[Any], device: Device, tensors: Sequence[Tensor], written: 
             lines.append(f"words{i}[{word}] = (tensor{number}.data_ptr() or refuse_freed())" + f" + {offset}" * bool(offset))
     lines += [f"start{i}()" for i in range(len(launches))]  # only now, so that a refused call has written nothing
     if written:  # so that autograd notices if it had saved one of them
-        lines.append(f"increment_version([{', '.join(f'tensor{number}' for number in written)}])")
+        lines.append(f"increment_version(({', '.join(f'tensor{number}' for number in written)},))")
     lines.append("return None" if result is None else f"return tensor{result}")
     return unrolled(", ".join(f"tensor{number}" for number in range(len(tensors))), lines, names)
 

@@ -96,3 +96,11 @@ def test_torch_compile(device, backend):
         lists = integers(0, 512, tokens, 2, 30, device=device), integers(1, 30, tokens, 2, device=device)
         inputs = problem.q, *problem.filled[0].cache.key, *lists, problem.random_gate()
         assert all(map(torch.equal, compiled(*inputs), attend(*inputs)))
+
+
+@pytest.mark.parametrize("model", ["gqa", "dim72"])
+def test_the_output_may_replace_the_gate(device, model):
+    problem = Problem(model, device, 3, k=90)
+    gate = problem.random_gate()
+    expected, _ = problem.check(gate=gate)
+    assert torch.equal(sparse_attention(problem.q, *problem.sources, gate=gate, out=gate), expected)
