@@ -174,7 +174,8 @@ def sparse_attention(
     signature._variants(device.limits)  # refuses what this GPU cannot serve
     positions = tuple(None if source.indices is None else source.k * source.span for source in described)
     aligned = all(is_vector_aligned(source.cache) for source in sources)
-    choice = config.choose(shape, device, tokens, positions, aligned=aligned, batch_invariant=batch_invariant)
+    lean = gate is None and out_max is None
+    choice = config.choose(shape, device, tokens, positions, aligned=aligned, batch_invariant=batch_invariant, lean=lean)
     arguments = Arguments(
         query=records.head_tensor(query),
         out=records.head_tensor(out),

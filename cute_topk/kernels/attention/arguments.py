@@ -4,7 +4,7 @@ A kernel is compiled for a `Shape` and launched with `Arguments`. To choose one,
 answers with `Plan`s.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from ..common.arguments import PageTable
@@ -72,6 +72,13 @@ class AttentionConfig(KernelConfig):
     """The base class of each family's configuration."""
 
     arguments: ClassVar[type] = Arguments
+
+    lean: bool = field(default=False, kw_only=True)  # compiled without `gate` and `max`
+
+    @property
+    def has_lean_form(self) -> bool:
+        """Whether merely testing for those two costs this kernel several percent, so that it is compiled both ways."""
+        return False
 
     def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
         """Return the number of blocks along x, a multiple of `cluster`, and along y, at most 65535."""

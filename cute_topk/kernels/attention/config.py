@@ -7,6 +7,7 @@ Each family of kernels has a `config` module with three functions:
     plans(shape, device, work)  the ways in which it could serve a call, each with an estimated time
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..contract import Device, KernelConfig, Limits
@@ -33,14 +34,17 @@ def variants(shape: Shape, limits: Limits) -> tuple[KernelConfig, ...]:
     """List every kernel that `choose` can return for this shape. Raises ValueError for a cache that this GPU cannot read."""
     for source in shape.sources:
         source.require_support(limits)
-    return tuple(config for family in FAMILIES for config in family.variants(shape, limits))
+    configs = [config for family in FAMILIES for config in family.variants(shape, limits)]
+    return (*configs, *(replace(config, lean=True) for config in configs if config.has_lean_form))
 
 
-def choose(shape: Shape, device: Device, tokens: int, positions: tuple[int | None, ...], *, aligned: bool, batch_invariant: bool) -> Choice:
+def choose(
+    shape: Shape, device: Device, tokens: int, positions: tuple[int | None, ...], *, aligned: bool, batch_invariant: bool, lean: bool = True
+) -> Choice:
     """Choose the plan with the lowest estimated time. That takes a fraction of a millisecond, so callers keep the answer.
 
     `positions` holds `k * span` for each list of indices and None for each window. `aligned` says that every cache address and
-    stride is a multiple of 16 bytes.
+    stride is a multiple of 16 bytes, and `lean` that the call has neither a gate nor `out_max`.
     """
     lengths = tuple(WINDOW_POSITIONS if count is None else count for count in positions)
     work = Work(tokens, lengths, aligned)
@@ -48,4 +52,5 @@ def choose(shape: Shape, device: Device, tokens: int, positions: tuple[int | Non
         work = Work(INVARIANT_TOKENS, (INVARIANT_POSITIONS // len(lengths),) * len(lengths), aligned)
     best = min((plan for family in FAMILIES for plan in family.plans(shape, device, work)), key=lambda plan: plan.microseconds)
     grid_x, grid_y = best.config.grid(shape, tokens, best.cluster)
-    return Choice(best.config, min(grid_x, best.max_blocks or grid_x), grid_y, best.cluster)
+    config = replace(best.config, lean=lean and best.config.has_lean_form)
+    return Choice(config, min(grid_x, best.max_blocks or grid_x), grid_y, best.cluster)

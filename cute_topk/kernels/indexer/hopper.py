@@ -27,7 +27,7 @@ from ..primitives.cluster import (
     prefetch_tensor_map,
 )
 from ..primitives.memory import prefetch, smem_base, store
-from ..primitives.threads import elect_one, lane, pdl_trigger, pdl_wait, setmaxnreg, shfl, sync_block, sync_warp, thread, warp
+from ..primitives.threads import elect_one, lane, pdl_trigger, pdl_wait, setmaxnreg, shfl, sync_block, thread, warp
 from .arguments import TILE, HopperArguments
 from .config import HEADERS, PASS_COLUMNS, SWIZZLE, HopperConfig
 from .hopper_score import score
@@ -86,8 +86,8 @@ def _init_barriers(config: HopperConfig, smem: Any, own_warp: Int32) -> None:
     warps, count = 4 * config.warpgroups, config.stages + HEADERS
     for number in (first + own_warp for first in range(0, count, warps)):
         wanted = (number < count) & (lane() == 0)
-        mbarrier_init(smem.full + 8 * number, 1, when=wanted)
-        mbarrier_init(smem.empty + 8 * number, where(number < config.stages, 4 * config.readers, warps), when=wanted)
+        mbarrier_init(smem.full + 8 * number, where(number < config.stages, 1, 32), when=wanted)
+        mbarrier_init(smem.empty + 8 * number, 32 * where(number < config.stages, 4 * config.readers, warps), when=wanted)
     fence_mbarrier_init()
 
 
@@ -125,8 +125,7 @@ def _announce(config: HopperConfig, smem: Any, state: PipelineState, run: Run) -
     mbarrier_wait(smem.empty + barrier, state.phase ^ 1)
     store(header, run.tiles, run.first_tile, run.first_row, run.rows, when=lane() == 0)
     store(header + 16 + 8 * row, run.start, run.length, when=in_range(row, run.rows))
-    sync_warp()
-    mbarrier_arrive(smem.full + barrier, when=lane() == 0)
+    mbarrier_arrive(smem.full + barrier)
 
 
 def _prefetch_query(arguments: HopperArguments, run: Run) -> None:

@@ -19,7 +19,7 @@ from ..primitives.cluster import mbarrier_arrive, mbarrier_wait
 from ..primitives.convert import narrow_to_e4m3, unpack
 from ..primitives.memory import cp_async_commit, cp_async_wait, cp_async_zfill, load, load_if, load_words, load_words_if, store
 from ..primitives.mma import fence_proxy_async, smem_descriptor, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
-from ..primitives.threads import bar_sync, lane, shfl, shfl_xor, sync_warp, thread
+from ..primitives.threads import bar_sync, lane, shfl, shfl_xor, thread
 from .arguments import TILE, Problem
 from .config import HEADERS, PASS_COLUMNS, SWIZZLE, WARPGROUP, HopperConfig
 from .operands import finish_score, first_column, load_weight, relu
@@ -64,8 +64,8 @@ def score(config: HopperConfig, problem: Problem, smem: Any, warpgroup: Int32, o
 
 
 def _release(smem: Any, barrier: Int32) -> None:
-    sync_warp()
-    mbarrier_arrive(smem.empty + 8 * barrier, when=lane() == 0)
+    """Every lane arrives for itself. racecheck cannot follow an arrival that one lane makes for its warp."""
+    mbarrier_arrive(smem.empty + 8 * barrier)
 
 
 def _read_header(config: HopperConfig, smem: Any, state: PipelineState, reader: Int32) -> _Header:

@@ -71,6 +71,10 @@ class DecodeConfig(AttentionConfig):
         return cluster * self.clusters_per_token(shape) << token_bits_in_x, ((tokens - 1) >> token_bits_in_x) + 1
 
     @property
+    def has_lean_form(self) -> bool:
+        return self.has_few_heads
+
+    @property
     def sources(self) -> int:
         return len(self.storages)
 

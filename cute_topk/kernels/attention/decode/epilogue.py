@@ -18,7 +18,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from ...common.lse import LOWEST, natural_lse, normaliser
-from ...primitives.arithmetic import clamp, divide, divide_small, exp2, fmax, maximum, minimum, to_u64, where
+from ...primitives.arithmetic import clamp, divide, divide_small, exp2, fmax, minimum, to_u64, where
 from ...primitives.asm import pin
 from ...primitives.cluster import (
     cluster_rank,
@@ -162,7 +162,7 @@ class OutputSlice(NamedTuple):
     sources: list[Int32]  # their addresses in the receive buffer, for the first sender
     first_head: Int32
     target: Int64  # the first head's address in the output
-    heads: Int32  # how many exist in the output, counting from the first; negated if there is a gate
+    heads: Int32  # how many exist in the output, counting from the first
 
 
 class MergePlan(NamedTuple):
@@ -317,8 +317,7 @@ def _find_slice(config: DecodeConfig, arguments: Arguments, work: WorkTile, owne
     quads = [divide(word + skip, fragment_words) for skip in range(0, config.octets, fragment_words)]
     sources = [_fragment_at(config, local * blocks_in_cluster(config), quad, pair) + (word & fragment_words - 1) * 4 for quad in quads]
     target = work_head_address(arguments.out, work, head) + to_u64((partial_o & columns - 1) * 32 + pair * 4)
-    heads = maximum(heads - head, 0)
-    return OutputSlice(pin(sources), *pin([head, target, where(arguments.gate.address != 0, -heads, heads)]))
+    return OutputSlice(pin(sources), *pin([head, target, heads - head]))
 
 
 def _load_partial(config: DecodeConfig, out: OutputSlice, sender: Int32) -> list[Float32]:
@@ -336,25 +335,24 @@ def _add_partial(config: DecodeConfig, out: OutputSlice, sender: Int32, part: li
     return [merged[i] + value * weights[i // 2] for i, value in enumerate(part)]
 
 
-def _store_gated(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32]) -> None:
+@cute.jit
+def _gate_if_set(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32]) -> list[Float32]:
+    if arguments.gate.address != 0:
+        merged = _gate(config, arguments, out, merged)
+    return merged
+
+
+def _gate(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32]) -> list[Float32]:
     """The slice's place is worked out again, which spares calls without a gate its registers."""
     work = find_work_tile(config, arguments, find_token(arguments))
     first = work.first_head + out.first_head
     offset = out.target - work_head_address(arguments.out, work, out.first_head)
     heads = [_head_of_word(config, word) for word in range(config.octets)]
-    gate = [load_gate(arguments, work.token, first + head, offset, 1, head < out.heads)[0] for head in heads]
-    _store_slice(config, arguments, out, gated(config.kind, merged, gate))
+    return gated(config.kind, merged, [load_gate(arguments, work.token, first + head, offset, 1, head < out.heads)[0] for head in heads])
 
 
-@cute.jit
 def _store_output(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32]) -> None:
-    """With a gate, the first stores do nothing. A branch ahead of them would delay every call by 0.2 µs."""
-    _store_slice(config, arguments, out, merged)
-    if out.heads < 0:
-        _store_gated(config, arguments, out._replace(heads=-out.heads), merged)
-
-
-def _store_slice(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32]) -> None:
+    merged = _gate_if_set(config, arguments, out, merged)
     for word in range(config.octets):
         head = _head_of_word(config, word)
         store(out.target + head * arguments.out.head_stride, pack(config.kind, *merged[2 * word : 2 * word + 2]), when=head < out.heads)

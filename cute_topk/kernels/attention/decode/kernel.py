@@ -18,6 +18,7 @@ from cutlass import Int32, cute
 from ...primitives.cluster import cluster_arrive, fence_mbarrier_init, mbarrier_init
 from ...primitives.threads import bar_arrive, setmaxnreg, thread
 from ..arguments import Arguments
+from ..softmax import without_unused
 from .config import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .gather import gather, prefetch_gate, prefetch_indices, prefetch_tables
 from .pipeline import MBARRIERS_READY, blocks_in_cluster, find_token, find_work_tile, smem_at, wait_cluster_ready
@@ -34,6 +35,7 @@ def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
 
     Every thread arrives at the cluster barrier once, which therefore opens when every block's mbarriers exist.
     """
+    arguments = without_unused(config, arguments)
     warpgroup = cute.arch.make_warp_uniform(thread() >> 7)
     registers = config.schedule.registers[config.sources - 1]
     prefetch_indices(config, arguments)

@@ -51,6 +51,10 @@ class WideConfig(AttentionConfig):
         return 512
 
     @property
+    def has_lean_form(self) -> bool:
+        return not self.split_kv
+
+    @property
     def sources(self) -> int:
         return len(self.key_splits)
 

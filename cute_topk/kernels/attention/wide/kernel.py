@@ -37,7 +37,7 @@ from ...primitives.mma import (
 from ...primitives.threads import ballot, bar_sync, lane, pdl_trigger, pdl_wait, setmaxnreg, shfl, sync_block, thread, vote_any
 from ..arguments import Arguments, Source
 from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place
-from ..softmax import LARGE_LOGIT, LogitScale, apply_softcap, logit_scale, output_scale, reduce_quad, store_lse, store_max
+from ..softmax import LARGE_LOGIT, LogitScale, apply_softcap, logit_scale, output_scale, reduce_quad, store_lse, store_max, without_unused
 from . import pipeline
 from .config import CHUNK, CHUNK_BYTES, Q_STEP_BYTES, STAGE_HEADER, STEP, TILE, WideConfig
 from .epilogue import CHANNELS, apply_gate, find_smem_o, merge_splits, store_o_to_smem, store_output
@@ -60,6 +60,7 @@ Query = list[list[Int32]]  # the A operand of each step
 @cute.jit
 def attend_wide(config: WideConfig, arguments: Arguments) -> None:
     """Set up the barriers, and give each warpgroup its role and its registers."""
+    arguments = without_unused(config, arguments)
     if thread() == 0:
         pipeline.init_barriers(config)
     warp = shfl(thread() >> 5, 0)  # tells the compiler that the value is warp-uniform
