@@ -24,7 +24,7 @@ ALLOWED = {
     "ops": {"kernels", "sources", "reference", "jit"},
     "signatures": {"ops"},
     "compat": {"kernels", "sources", "reference", "jit", "signatures", "ops"},
-    "integrations": {"sources", "jit", "ops", "signatures"},
+    "integrations": {"compat", "ops", "signatures", "sources", "jit", "__init__"},
     "distributed": {"sources", "ops", "__init__"},
     "__init__": {"sources", "reference", "jit", "signatures", "ops"},
     "__main__": {"jit", "signatures", "__init__"},
