@@ -1,6 +1,8 @@
 """`sparse_attention`: check the arguments, and choose a kernel."""
 
+import ctypes
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +13,7 @@ from torch import Tensor
 from .. import jit, reference
 from ..kernels.attention import config
 from ..kernels.attention.arguments import Arguments, Shape, Source
-from ..kernels.contract import KernelConfig, Limits, zeros
+from ..kernels.contract import Divisor, KernelConfig, Limits, zeros
 from ..sources import KVCache, Selected, Window, split_pair, value_width
 from . import checks, records
 from .caches import CacheLayout, check_aligned, check_is_cache, checked_cache, is_vector_aligned, paging
@@ -154,6 +156,7 @@ def sparse_attention(
     described = [_checked_source(source, tokens, place) for source in sources]
     scale = shape.dim**-0.5 if scale is None else checks.real("scale", scale)
     softcap = checks.real("softcap", softcap, 0.0)
+    softcap = softcap and min(max(softcap, 1 / LARGEST_SOFTCAP), LARGEST_SOFTCAP)
     checks.flag("batch_invariant", batch_invariant)
     if sink is not None:
         checks.tensor("sink", sink, checks.SCORES, (shape.heads,), place)
@@ -172,11 +175,11 @@ def sparse_attention(
     if (device := jit.device_of(query)) is None:
         return Work(out, None)
     signature._variants(device.limits)  # refuses what this GPU cannot serve
-    positions = tuple(None if source.indices is None else source.k * source.span for source in described)
+    positions = tuple(None if source.indices is None else source.k * source.span.value for source in described)
     aligned = all(is_vector_aligned(source.cache) for source in sources)
-    lean = gate is None and out_max is None
-    choice = config.choose(shape, device, tokens, positions, aligned=aligned, batch_invariant=batch_invariant, lean=lean)
+    choice = config.choose(shape, device, tokens, positions, aligned=aligned, batch_invariant=batch_invariant)
     arguments = Arguments(
+        tiling=choice.config.tiling(shape, tokens, choice.cluster),
         query=records.head_tensor(query),
         out=records.head_tensor(out),
         tokens=tokens,
@@ -184,7 +187,8 @@ def sparse_attention(
         dim=shape.dim,
         value_dim=shape.value_dim,
         scale=scale,
-        softcap=softcap and min(max(softcap, 1 / LARGEST_SOFTCAP), LARGEST_SOFTCAP),
+        softcap=softcap,
+        logit_scale=ctypes.c_float((softcap or scale) / math.log(2)).value,
         first=described[0],
         second=described[1] if len(described) > 1 else zeros(Source),
         sink=records.floats(sink),
@@ -251,7 +255,7 @@ def _checked_source(source: Selected | Window, tokens: int, device: torch.device
         indices=indices,
         index_stride=records.pitch(indices),
         k=k,
-        span=span,
+        span=Divisor.of(span),
         counts=records.per_row(counts),
         starts=records.per_row(starts),
         ends=records.per_row(source.ends),
@@ -259,7 +263,7 @@ def _checked_source(source: Selected | Window, tokens: int, device: torch.device
         keys=records.paged_tensor(key),
         values=records.paged_tensor(key if cache.value is None else cache.value),
         pages=pages,
-        page_size=page_size,
+        page_size=Divisor.of(page_size),
         kv_heads=key.shape[2],
         key_scale=records.scales(cache.key_scale),
         value_scale=records.scales(cache.key_scale if cache.value is None else cache.value_scale),

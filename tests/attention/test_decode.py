@@ -13,7 +13,7 @@ from cute_topk.kernels.attention.decode import config as decode
 from cute_topk.kernels.contract import LIMITS
 
 from ..recording import H100, WAVES
-from .problems import F16, MODELS, Model, Problem, grouped, signature_of
+from .problems import F16, MODELS, Model, Problem, assert_near, grouped, signature_of
 
 NARROW = Model(20, (grouped(1, 64),), F16)  # fewer columns of values than warps, and a last block with few heads
 KERNELS = [
@@ -70,6 +70,28 @@ def test_a_maximum_that_rises_in_every_tile(gpu, model, heads):
         logits = problem.q[:, 0].double() @ filled.keys[:, 0].T * torch.tensor([[1], [-1]], device=gpu)
         source.indices.copy_(logits.argsort())
     problem.check()
+
+
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize(("model", "heads"), [("v32_h64", 8), ("v32_h64", 32), ("v4_h64", 64), ("v41_fp4_h64", 8), ("gqa_fp8", 16)])
+def test_exact_mode_may_begin_at_any_tile(gpu, model, heads):
+    """The first head's score for slot 7 is enormous, and each token meets that slot later. The other heads must lose no tile to it."""
+    problem = Problem(model, gpu, 9, k=576)
+    for source in problem.sources:
+        source.indices[source.indices == 7] = 8
+    problem.sources[0].indices[range(9), range(5, 576, 64)] = 7
+    problem.q[:, 0] = problem.filled[0].keys[7, 0] * 2**9
+    assert_near(problem.run()[0], problem.expected()[0])
+
+
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize(("model", "heads"), [("gqa_fp8", 8)])
+def test_clusters_find_tokens_beyond_the_grids_rows(gpu, model, heads):
+    problem = Problem(model, gpu, 7, k=8)
+    expected, _ = problem.check()
+    problem.q = problem.q.repeat(9363, 1, 1)
+    problem.change(indices=problem.sources[0].indices.repeat(9363, 1))
+    assert (problem.run()[0].unflatten(0, (-1, 7)) == expected).all()
 
 
 @pytest.mark.usefixtures("forced")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cute_topk import Window, jit
+from cute_topk import Window, jit, sparse_attention
 from cute_topk.kernels.attention.arguments import Plan
 from cute_topk.kernels.attention.wide import config as wide
 
@@ -81,6 +81,9 @@ def test_a_gate_the_largest_score_and_a_query_in_two_tensors(gpu, model):
     problem = Problem(model, gpu, 5, k=200)
     problem.change(counts=torch.tensor([200, 3, 0, 128, 200], device=gpu))
     problem.check_max(gate=problem.random_gate())
+    gate = problem.random_gate()
+    expected, _ = problem.check(gate=gate)
+    assert torch.equal(sparse_attention(problem.q, *problem.sources, gate=gate, out=gate), expected)
     problem.check_max(scale=-0.05)
     problem.check_query_pair(problem.q.shape[2] - 64)
     problem.check_query_pair(40)

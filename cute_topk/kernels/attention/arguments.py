@@ -4,11 +4,11 @@ A kernel is compiled for a `Shape` and launched with `Arguments`. To choose one,
 answers with `Plan`s.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from ..common.arguments import PageTable
-from ..contract import F32, I32, I64, Address, Floats, HeadTensor, KernelConfig, PagedTensor, PerRow, Scales
+from ..contract import F32, I32, I64, Address, Divisor, Floats, HeadTensor, KernelConfig, PagedTensor, PerRow, Scales, zeros
 from ..formats import Storage
 
 
@@ -28,43 +28,56 @@ class Source(NamedTuple):
 
     indices: Address  # int32 [tokens, k]; 0: the source is a window from `starts` to `ends`
     index_stride: I64  # in bytes
-    k: I32
-    span: I32  # index i selects the positions from i * span up to (i + 1) * span
-    counts: PerRow  # how many of a token's indices are used
-    starts: PerRow
-    ends: PerRow
-    table: PageTable
-    keys: PagedTensor
-    values: PagedTensor  # the same as `keys` if the values have no tensor of their own
+    index_head_stride: I64  # bytes from one KV head's list to the next; 0 where they share one
+    k: I32  # 0 for a window
     pages: I32
-    page_size: I32
-    kv_heads: I32
+    span: Divisor  # index i selects the positions from i * span up to (i + 1) * span; 1 for a window
+    page_size: Divisor
+    keys: PagedTensor
+    table: PageTable
+    counts: PerRow  # how many of a token's indices are used
+    ends: PerRow
+    starts: PerRow
+    count_head_stride: I64  # as `index_head_stride`
+    values: PagedTensor  # the same as `keys` if the values have no tensor of their own
+    key_rest: PagedTensor  # the channels from `Storage.key_split` on
     key_scale: Scales
     value_scale: Scales  # the same as `key_scale` if the values have no tensor of their own
-    key_rest: PagedTensor  # the channels from `Storage.key_split` on
-    index_head_stride: I64  # bytes from one KV head's list to the next, and likewise its count; 0 where they share one
-    count_head_stride: I64
+    kv_heads: I32
+
+
+class Tiling(NamedTuple):
+    """What a decode block needs to find its work without a division. A *group* is the query heads of one KV head."""
+
+    cluster: Divisor
+    clusters_per_group: Divisor
+    group_heads: I32
+    token_bits_in_x: I32  # how many of a token's low bits its cluster's number holds
+    partials_per_block: I32  # how many slices of the output each block of a cluster merges
+    partials_inverse: I32  # 2^16 over that, rounded up
 
 
 class Arguments(NamedTuple):
-    """The parameters of every attention kernel."""
+    """The parameters of every attention kernel. They are read through a cache, so those that a block needs first lie together."""
 
-    query: HeadTensor
-    out: HeadTensor
+    tiling: Tiling
     tokens: I32
     heads: I32
+    first: Source
     dim: I32
     value_dim: I32
     scale: F32
     softcap: F32  # 0: none
-    first: Source
-    second: Source
-    sink: Floats
-    lse: HeadTensor  # float32; address 0: not wanted
-    query_rest: HeadTensor  # the channels from `query_split` on
+    logit_scale: F32  # log2(e) times `softcap`, or else `scale`: a main loop has no register to keep that in
     query_split: I32  # `dim` if the query is one tensor
+    query: HeadTensor
+    query_rest: HeadTensor  # the channels from `query_split` on
+    sink: Floats
+    out: HeadTensor
+    lse: HeadTensor  # float32; address 0: not wanted
     gate: HeadTensor  # address 0: none
     max: HeadTensor  # float32, for each head's largest score; address 0: not wanted
+    second: Source
 
 
 @dataclass(frozen=True)
@@ -73,16 +86,13 @@ class AttentionConfig(KernelConfig):
 
     arguments: ClassVar[type] = Arguments
 
-    lean: bool = field(default=False, kw_only=True)  # compiled without `gate` and `max`
-
-    @property
-    def has_lean_form(self) -> bool:
-        """Whether merely testing for those two costs this kernel several percent, so that it is compiled both ways."""
-        return False
-
     def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
         """Return the number of blocks along x, a multiple of `cluster`, and along y, at most 65535."""
         raise NotImplementedError
+
+    def tiling(self, shape: Shape, tokens: int, cluster: int) -> Tiling:
+        """Describe that grid to a kernel that wants it."""
+        return zeros(Tiling)
 
 
 class Work(NamedTuple):

@@ -7,11 +7,10 @@ Each family of kernels has a `config` module with three functions:
     plans(shape, device, work)  the ways in which it could serve a call, each with an estimated time
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from ..contract import Device, KernelConfig, Limits
-from .arguments import Shape, Work
+from .arguments import AttentionConfig, Shape, Work
 from .decode import config as decode
 from .general import config as general
 from .wide import config as wide
@@ -24,7 +23,7 @@ INVARIANT_TOKENS, INVARIANT_POSITIONS = 32, 2048  # every batch-invariant call i
 class Choice(NamedTuple):
     """The kernel that serves a call, and how to launch it."""
 
-    config: KernelConfig
+    config: AttentionConfig
     grid_x: int
     grid_y: int
     cluster: int
@@ -34,17 +33,14 @@ def variants(shape: Shape, limits: Limits) -> tuple[KernelConfig, ...]:
     """List every kernel that `choose` can return for this shape. Raises ValueError for a cache that this GPU cannot read."""
     for source in shape.sources:
         source.require_support(limits)
-    configs = [config for family in FAMILIES for config in family.variants(shape, limits)]
-    return (*configs, *(replace(config, lean=True) for config in configs if config.has_lean_form))
+    return tuple(config for family in FAMILIES for config in family.variants(shape, limits))
 
 
-def choose(
-    shape: Shape, device: Device, tokens: int, positions: tuple[int | None, ...], *, aligned: bool, batch_invariant: bool, lean: bool = True
-) -> Choice:
+def choose(shape: Shape, device: Device, tokens: int, positions: tuple[int | None, ...], *, aligned: bool, batch_invariant: bool) -> Choice:
     """Choose the plan with the lowest estimated time. That takes a fraction of a millisecond, so callers keep the answer.
 
     `positions` holds `k * span` for each list of indices and None for each window. `aligned` says that every cache address and
-    stride is a multiple of 16 bytes, and `lean` that the call has neither a gate nor `out_max`.
+    stride is a multiple of 16 bytes.
     """
     lengths = tuple(WINDOW_POSITIONS if count is None else count for count in positions)
     work = Work(tokens, lengths, aligned)
@@ -52,5 +48,4 @@ def choose(
         work = Work(INVARIANT_TOKENS, (INVARIANT_POSITIONS // len(lengths),) * len(lengths), aligned)
     best = min((plan for family in FAMILIES for plan in family.plans(shape, device, work)), key=lambda plan: plan.microseconds)
     grid_x, grid_y = best.config.grid(shape, tokens, best.cluster)
-    config = replace(best.config, lean=lean and best.config.has_lean_form)
-    return Choice(config, min(grid_x, best.max_blocks or grid_x), grid_y, best.cluster)
+    return Choice(best.config, min(grid_x, best.max_blocks or grid_x), grid_y, best.cluster)

@@ -15,7 +15,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from ..common.paging import Place, head_address, table_row
 from ..contract import Divisor, PerRow
-from ..primitives.arithmetic import INT_MAX, clamp, divisor, fast_divmod, in_range, minimum, shift_right, to_u64, where, where_record
+from ..primitives.arithmetic import INT_MAX, clamp, fast_divmod, in_range, minimum, shift_right, to_u64, where, where_record
 from ..primitives.memory import load_if, load_per_row
 from .arguments import Arguments, Source
 
@@ -41,18 +41,16 @@ def _saturating_mul(a: Int32, b: Int32) -> Int32:
 
 def find_list(source: Source, token: Int32, kv_head: Any = 0) -> Entries:
     """Fill in the fields that need no load, which is enough for `load_index`. `find_bounds` adds the rest."""
-    selected = source.indices != 0
-    span = divisor(where(source.indices != 0, source.span, 1))
     return Entries(
         count=Int32(0),
         start=Int32(0),
         limit=Int32(0),
         indices=source.indices + to_u64(token) * source.index_stride + to_u64(kv_head) * source.index_head_stride,
-        k=where(selected, source.k, 0),
+        k=source.k,
         table=Int64(0),
         pages=source.pages,
-        span=span,
-        page_size=divisor(source.page_size),
+        span=source.span,
+        page_size=source.page_size,
     )
 
 
@@ -81,7 +79,7 @@ def find_bounds(entries: Entries, source: Source, token: Int32, kv_head: Any = 0
     selected = source.indices != 0
     index_count, start, end = _load_bounds(source, token, Int32(kv_head))
     table, reachable = find_table_row(source, token)
-    limit = clamp(end, 0, _saturating_mul(reachable, source.page_size))
+    limit = clamp(end, 0, _saturating_mul(reachable, source.page_size.value))
     start = where(selected, 0, clamp(start, 0, limit))
     count = where(selected, _saturating_mul(clamp(index_count, 0, source.k), entries.span.value), limit - start)
     return entries._replace(count=count, start=start, limit=limit, table=table)

@@ -11,12 +11,11 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.lse import LN_2, LOWEST, natural_lse, normaliser
 from ..common.paging import head_address
-from ..contract import HeadTensor
 from ..primitives.arithmetic import LOG2_E, exp2, rcp, tanh, where
 from ..primitives.convert import unpack
 from ..primitives.memory import load_words_if, store
 from ..primitives.threads import reduce_lanes
-from .arguments import Arguments, AttentionConfig
+from .arguments import Arguments
 
 LARGE_LOGIT = 2.0**12  # beyond this a logit's rounding shows in its weight, so equal scores must all be rounded alike
 
@@ -30,12 +29,7 @@ class LogitScale(NamedTuple):
 
 
 def logit_scale(arguments: Arguments) -> LogitScale:
-    has_softcap = arguments.softcap > 0.0
-    return LogitScale(
-        has_softcap=has_softcap,
-        inner=arguments.scale * rcp(arguments.softcap),
-        outer=where(has_softcap, arguments.softcap, arguments.scale) * LOG2_E,
-    )
+    return LogitScale(arguments.softcap > 0.0, inner=arguments.scale * rcp(arguments.softcap), outer=arguments.logit_scale)
 
 
 def apply_softcap(scale: LogitScale, acc_s: list[Float32]) -> list[Float32]:
@@ -56,12 +50,6 @@ def output_scale(row_max: Float32, row_sum: Float32, sink: Float32) -> Float32:
 def store_lse(arguments: Arguments, token: Int32, head: Int32, row_max: Float32, row_sum: Float32, when: Any) -> None:
     """Write a head's lse, if the caller asked for it."""
     store(head_address(arguments.lse, token, head), natural_lse(row_max, row_sum), when=(arguments.lse.address != 0) & when)
-
-
-def without_unused(config: AttentionConfig, arguments: Arguments) -> Arguments:
-    """For a lean kernel, make the gate and the maxima absent at compile time, so that their code is dropped."""
-    absent = HeadTensor(Int64(0), Int64(0), Int64(0))
-    return arguments._replace(gate=absent, max=absent) if config.lean else arguments
 
 
 def store_max(arguments: Arguments, token: Int32, head: Int32, true_max: Float32, when: Any) -> None:

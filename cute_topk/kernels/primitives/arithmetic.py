@@ -50,11 +50,6 @@ def divide(a: Any, b: Any) -> Int32:
     return Int32(Uint32(a) // Uint32(b))
 
 
-def divide_small(a: Int32, b: Int32) -> Int32:
-    """Divide two numbers below 2^21 by way of float32, in a third of the time of `divide`."""
-    return Int32((Float32(a) + 0.5) * rcp(Float32(b)))
-
-
 def remainder(a: Any, b: Any) -> Int32:
     """Return the remainder of two numbers as unsigned 32-bit integers."""
     return Int32(Uint32(a) % Uint32(b))

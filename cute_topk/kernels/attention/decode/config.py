@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import ClassVar
 
-from ...contract import Device, Limits, SmemLayout
+from ...contract import Device, Divisor, Limits, SmemLayout
 from ...formats import KINDS, Storage
-from ..arguments import AttentionConfig, Plan, Shape, Work
+from ..arguments import AttentionConfig, Plan, Shape, Tiling, Work
 from .row import Row, RowSegment, describe_row, supports
 from .tuning import GENERATIONS, Generation, Schedule
 
@@ -67,12 +67,19 @@ class DecodeConfig(AttentionConfig):
 
     def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
         """Put tokens along y, so that blocks that read the same rows run together. If they are too many, their low bits go to x."""
-        token_bits_in_x = ((tokens - 1) >> GRID_Y_BITS).bit_length()
-        return cluster * self.clusters_per_token(shape) << token_bits_in_x, ((tokens - 1) >> token_bits_in_x) + 1
+        bits = self.tiling(shape, tokens, cluster).token_bits_in_x
+        return cluster * self.clusters_per_token(shape) << bits, ((tokens - 1) >> bits) + 1
 
-    @property
-    def has_lean_form(self) -> bool:
-        return self.has_few_heads
+    def tiling(self, shape: Shape, tokens: int, cluster: int) -> Tiling:
+        kv_heads, per_block = shape.sources[0].kv_heads, -(-self.partial_o_count // cluster)
+        return Tiling(
+            cluster=Divisor.of(cluster),
+            clusters_per_group=Divisor.of(self.clusters_per_token(shape) // kv_heads),
+            group_heads=shape.heads // kv_heads,
+            token_bits_in_x=((tokens - 1) >> GRID_Y_BITS).bit_length(),
+            partials_per_block=per_block,
+            partials_inverse=-(-(1 << 16) // per_block),
+        )
 
     @property
     def sources(self) -> int:

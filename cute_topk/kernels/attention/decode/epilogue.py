@@ -18,7 +18,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from ...common.lse import LOWEST, natural_lse, normaliser
-from ...primitives.arithmetic import clamp, divide, divide_small, exp2, fmax, minimum, to_u64, where
+from ...primitives.arithmetic import clamp, divide, exp2, fmax, minimum, to_u64, where
 from ...primitives.asm import pin
 from ...primitives.cluster import (
     cluster_rank,
@@ -35,7 +35,7 @@ from ...primitives.threads import bar_arrive, bar_sync, lane, reduce_lanes, thre
 from ..arguments import Arguments
 from ..softmax import gated, load_gate, store_max
 from .config import VALUE_WARPS, WARPGROUP, DecodeConfig
-from .pipeline import MERGE_WEIGHTS_READY, SCORE_SYNC, WorkTile, blocks_in_cluster, find_token, find_work_tile, smem_at, work_head_address
+from .pipeline import MERGE_WEIGHTS_READY, SCORE_SYNC, WorkTile, blocks_in_cluster, find_work_tile, smem_at, work_head_address
 
 PEERS_PER_THREAD = 4  # the rest of a reduction over the blocks takes at most two shuffles
 
@@ -91,7 +91,7 @@ def merge_stats(config: DecodeConfig, arguments: Arguments, head: Int32, row_sum
     own_head, owns_head, merged_max, lse = _store_merge_weights(config)
     bar_arrive(MERGE_WEIGHTS_READY, 3 * WARPGROUP)
     if (arguments.lse.address | arguments.max.address != 0) & (cluster_rank() == 0):
-        work = find_work_tile(config, arguments, find_token(arguments))
+        work = find_work_tile(config, arguments)
         writes = owns_head & (own_head < work.heads)
         store(work_head_address(arguments.lse, work, own_head), lse, when=writes & (arguments.lse.address != 0))
         store_max(arguments, work.token, work.first_head + own_head, merged_max, writes)
@@ -174,18 +174,11 @@ class MergePlan(NamedTuple):
     first_slice: OutputSlice
 
 
-def assign_ownership(config: DecodeConfig) -> Ownership:
-    """Decide which block of the cluster reduces each slice of the output. Call it early, to hide its two divisions."""
-    size = blocks_in_cluster(config)
-    per_block = divide_small(size + (config.partial_o_count - 1), size)
-    inverse = divide_small(per_block + 0xFFFF, per_block)
-    owned = clamp(config.partial_o_count - cluster_rank() * per_block, 0, per_block)
-    return Ownership(*pin([per_block, inverse, owned]))
-
-
-def plan_merge(config: DecodeConfig, arguments: Arguments, work: WorkTile, ownership: Ownership, columns: list[Column]) -> MergePlan:
+def plan_merge(config: DecodeConfig, arguments: Arguments, work: WorkTile, columns: list[Column]) -> MergePlan:
     """Work out the thread's addresses, and tell `recv_full` how many bytes to expect."""
-    size = blocks_in_cluster(config)
+    size, per_block = blocks_in_cluster(config), arguments.tiling.partials_per_block
+    owned = clamp(config.partial_o_count - cluster_rank() * per_block, 0, per_block)
+    ownership = Ownership(per_block, arguments.tiling.partials_inverse, owned)
     full = smem_at(config.offsets.recv_full)
     senders = where(size > 1, size, 0) if config.has_few_heads else size - 1
     mbarrier_arrive_expect_tx(full, ownership.owned * senders * config.partial_o_bytes, when=thread() == 2 * WARPGROUP)
@@ -211,11 +204,13 @@ def merge_o(config: DecodeConfig, arguments: Arguments, work: WorkTile, plan: Me
         _store_all(config, plan, fragments)
     else:
         _send_all(config, plan, fragments)
-    mbarrier_wait(smem_at(config.offsets.recv_full), 0, "cluster")
-    if const_expr(config.cluster):
-        _reduce_single_slice(config, arguments, plan.first_slice)
+    reduce_owned = _reduce_single_slice if const_expr(config.cluster) else _reduce_slices
+    if const_expr(not config.has_few_heads):
+        reduce_owned(config, arguments, work, plan, has_gate=arguments.gate.address != 0)
+    elif arguments.gate.address == 0:  # with few heads every branch counts, and this one is taken while the fragments travel
+        reduce_owned(config, arguments, work, plan, has_gate=False)
     else:
-        _reduce_slices(config, arguments, work, plan)
+        reduce_owned(config, arguments, work, plan, has_gate=True)
 
 
 def _fragment_at(config: DecodeConfig, index: Int32, quad: Int32, pair: Int32) -> Int32:
@@ -259,22 +254,25 @@ def _store_or_send(config: DecodeConfig, plan: MergePlan, fragments: list[list[I
         st_async(to.remote_address, to.remote_barrier, *fragment, when=(to.owner != cluster_rank()) & wanted)
 
 
-def _reduce_single_slice(config: DecodeConfig, arguments: Arguments, out: OutputSlice) -> None:
+def _reduce_single_slice(config: DecodeConfig, arguments: Arguments, work: WorkTile, plan: MergePlan, has_gate: Any) -> None:
     """Reduce and write without a loop, since a large cluster of fixed size leaves a thread only one slice.
 
     The `partial_o`s tend to arrive before the merge weights, so they are loaded first.
     """
+    out = plan.first_slice
+    mbarrier_wait(smem_at(config.offsets.recv_full), 0, "cluster")
     parts = [_load_partial(config, out, sender) for sender in range(config.max_cluster)]
     bar_sync(MERGE_WEIGHTS_READY, 3 * WARPGROUP)
     merged = [Float32(0.0)] * (2 * config.octets)
     for sender, part in enumerate(parts):
         merged = _add_partial(config, out, sender, part, merged)
-    _store_output(config, arguments, out, merged)
+    _store_output(config, arguments, out, merged, has_gate)
 
 
 @cute.jit
-def _reduce_slices(config: DecodeConfig, arguments: Arguments, work: WorkTile, plan: MergePlan) -> None:
+def _reduce_slices(config: DecodeConfig, arguments: Arguments, work: WorkTile, plan: MergePlan, has_gate: Any) -> None:
     """Reduce and write each of the thread's slices. The blocks are added in order, so the result does not depend on timing."""
+    mbarrier_wait(smem_at(config.offsets.recv_full), 0, "cluster")
     bar_sync(MERGE_WEIGHTS_READY, 3 * WARPGROUP)
     ownership = plan.ownership
     first = _first_to_reduce(config)
@@ -283,7 +281,7 @@ def _reduce_slices(config: DecodeConfig, arguments: Arguments, work: WorkTile, p
         merged = [Float32(0.0)] * (2 * config.octets)
         for sender in cutlass.range(blocks_in_cluster(config), unroll=config.schedule.merge_unroll):
             merged = _add_partial(config, out, sender, _load_partial(config, out, sender), merged)
-        _store_output(config, arguments, out, merged)
+        _store_output(config, arguments, out, merged, has_gate)
         first += 4 * VALUE_WARPS // _warps_per_partial(config)
         if first < ownership.owned:
             out = _find_slice(config, arguments, work, ownership, first)
@@ -335,24 +333,19 @@ def _add_partial(config: DecodeConfig, out: OutputSlice, sender: Int32, part: li
     return [merged[i] + value * weights[i // 2] for i, value in enumerate(part)]
 
 
-@cute.jit
-def _gate_if_set(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32]) -> list[Float32]:
-    if arguments.gate.address != 0:
-        merged = _gate(config, arguments, out, merged)
-    return merged
-
-
 def _gate(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32]) -> list[Float32]:
     """The slice's place is worked out again, which spares calls without a gate its registers."""
-    work = find_work_tile(config, arguments, find_token(arguments))
+    work = find_work_tile(config, arguments)
     first = work.first_head + out.first_head
     offset = out.target - work_head_address(arguments.out, work, out.first_head)
     heads = [_head_of_word(config, word) for word in range(config.octets)]
     return gated(config.kind, merged, [load_gate(arguments, work.token, first + head, offset, 1, head < out.heads)[0] for head in heads])
 
 
-def _store_output(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32]) -> None:
-    merged = _gate_if_set(config, arguments, out, merged)
-    for word in range(config.octets):
+@cute.jit
+def _store_output(config: DecodeConfig, arguments: Arguments, out: OutputSlice, merged: list[Float32], has_gate: Any) -> None:
+    if has_gate:
+        merged = _gate(config, arguments, out, merged)
+    for word in cutlass.range_constexpr(config.octets):
         head = _head_of_word(config, word)
         store(out.target + head * arguments.out.head_stride, pack(config.kind, *merged[2 * word : 2 * word + 2]), when=head < out.heads)

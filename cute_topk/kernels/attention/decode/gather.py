@@ -35,7 +35,6 @@ from .pipeline import (
     WorkTile,
     barrier_at,
     blocks_in_cluster,
-    find_token,
     find_work_tile,
     kv_state,
     mask_at,
@@ -60,11 +59,11 @@ def prefetch_indices(config: DecodeConfig, arguments: Arguments) -> None:
         prefetch(source.indices + to_u64(token) * source.index_stride + to_u64(thread() * 128), when=thread() * 32 < source.k)
 
 
-def prefetch_tables(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
+def prefetch_tables(config: DecodeConfig, arguments: Arguments) -> None:
     """Prefetch the token's row of each page table. An idle warpgroup calls it, so that they load beside the indices and not after."""
     pdl_wait()
     pdl_trigger()
-    line = thread() & WARPGROUP - 1
+    token, line = find_work_tile(config, arguments).token, thread() & WARPGROUP - 1
     for source in _sources(config, arguments):
         table, pages = find_table_row(source, token)
         prefetch(table + to_u64(line * 128), when=(table != 0) & (line * 32 < pages))
@@ -74,20 +73,20 @@ def prefetch_tables(config: DecodeConfig, arguments: Arguments, token: Int32) ->
 def prefetch_gate(config: DecodeConfig, arguments: Arguments) -> None:
     """Prefetch the block's heads of the caller's gate, which only the last instructions need."""
     if (arguments.gate.address != 0) & (cluster_rank() == 0):
-        work, head = find_work_tile(config, arguments, find_token(arguments)), thread() & WARPGROUP - 1
+        work, head = find_work_tile(config, arguments), thread() & WARPGROUP - 1
         prefetch_bulk(work_head_address(arguments.gate, work, head), config.value_dim * 2, when=head < work.heads)
 
 
-def gather(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
+def gather(config: DecodeConfig, arguments: Arguments) -> None:
     """Copy the block's tiles of each source, and then signal `NO_MORE_TILES`.
 
     The first source's tiles go round the cluster from the first block up, and the second's from the last down, which evens the loads.
     """
     sources = _sources(config, arguments)
     starts = (cluster_rank() * TILE, (blocks_in_cluster(config) - 1 - cluster_rank()) * TILE)
-    work = find_work_tile(config, arguments, token)
+    work = find_work_tile(config, arguments)
     kv_head = 0 if any(storage.packed for storage in config.storages) else work.kv_head
-    lists = [find_list(source, token, kv_head) for source in sources]
+    lists = [find_list(source, work.token, kv_head) for source in sources]
     pdl_wait()
     indices = [
         [load_index(entries, _lane_entry(config, start, step)) for step in (0, 1)] for entries, start in zip(lists, starts, strict=False)
@@ -97,7 +96,7 @@ def gather(config: DecodeConfig, arguments: Arguments, token: Int32) -> None:
     bar_sync(MBARRIERS_READY, config.threads)
     tile = Int32(0)
     for view, source, entries, start, (index, next_index) in zip(config.views * 2, sources, lists, starts, indices, strict=False):
-        tile = _gather_source(view, source, work, find_bounds(entries, source, token, kv_head), start, index, next_index, tile)
+        tile = _gather_source(view, source, work, find_bounds(entries, source, work.token, kv_head), start, index, next_index, tile)
     _commit_stage(config, _acquire_stage(config, tile), Int32(NO_MORE_TILES), 0)
 
 
@@ -114,6 +113,8 @@ def _gather_source(
 
     Indices are loaded two steps before their rows are copied, and pages one step.
     """
+    if const_expr(config.sources > 1):
+        start = shfl(start, 0)  # or ptxas keeps what `load_index` derived from it, and spills
     place = load_place(entries, _lane_entry(config, start), index)
     while in_range(start, entries.count):
         present = is_present(entries, place)

@@ -18,10 +18,9 @@ from cutlass import Int32, cute
 from ...primitives.cluster import cluster_arrive, fence_mbarrier_init, mbarrier_init
 from ...primitives.threads import bar_arrive, setmaxnreg, thread
 from ..arguments import Arguments
-from ..softmax import without_unused
 from .config import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .gather import gather, prefetch_gate, prefetch_indices, prefetch_tables
-from .pipeline import MBARRIERS_READY, blocks_in_cluster, find_token, find_work_tile, smem_at, wait_cluster_ready
+from .pipeline import MBARRIERS_READY, blocks_in_cluster, find_work_tile, smem_at, wait_cluster_ready
 from .pv import accumulate
 from .query import prepare_query
 from .softmax import score
@@ -35,25 +34,24 @@ def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
 
     Every thread arrives at the cluster barrier once, which therefore opens when every block's mbarriers exist.
     """
-    arguments = without_unused(config, arguments)
     warpgroup = cute.arch.make_warp_uniform(thread() >> 7)
     registers = config.schedule.registers[config.sources - 1]
     prefetch_indices(config, arguments)
     if warpgroup == 0:
         setmaxnreg(registers.gather, REGISTERS_AT_LAUNCH)
-        gather(config, arguments, find_token(arguments))
+        gather(config, arguments)
         wait_cluster_ready(config)
     elif warpgroup == 1:
         _init_barriers(config)
         setmaxnreg(registers.score, REGISTERS_AT_LAUNCH)
         cluster_arrive()
-        prefetch_tables(config, arguments, find_token(arguments))
+        prefetch_tables(config, arguments)
         prefetch_gate(config, arguments)
         score(config, arguments)
     else:
         setmaxnreg(registers.value, REGISTERS_AT_LAUNCH)
         cluster_arrive()
-        work = find_work_tile(config, arguments, find_token(arguments))
+        work = find_work_tile(config, arguments)
         prepare_query(config, arguments, work)
         accumulate(config, arguments, work)
 

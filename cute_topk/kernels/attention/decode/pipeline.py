@@ -10,13 +10,13 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ...common.paging import head_address
 from ...contract import HeadTensor
-from ...primitives.arithmetic import bfind, divide, divide_small, minimum, shift_right
+from ...primitives.arithmetic import divide, fast_divmod, minimum, shift_right
 from ...primitives.asm import statement
-from ...primitives.cluster import cluster_id, cluster_size, cluster_wait, mbarrier_wait
+from ...primitives.cluster import cluster_size, cluster_wait, mbarrier_wait
 from ...primitives.memory import load, load_words, smem_base
 from ...primitives.threads import lane
 from ..arguments import Arguments
-from .config import GRID_Y_BITS, P_STAGES, DecodeConfig
+from .config import P_STAGES, DecodeConfig
 
 # Named barriers.
 MBARRIERS_READY = 1  # score warps -> all others
@@ -47,33 +47,18 @@ class PipelineState(NamedTuple):
 # The block's work
 
 
-@cute.jit
-def find_token(arguments: Arguments) -> Int32:
-    """Find the cluster's token, by inverting `DecodeConfig.grid`. Clusters past the last token repeat it."""
-    token = statement("mov.u32 $0, %ctaid.y;", results=[Int32])[0]  # read anew: kept from an earlier call, ptxas would spill it
-    if arguments.tokens > 1 << GRID_Y_BITS:
-        bits = _token_bits_in_x(arguments)
-        token = minimum(token << bits | cluster_id() & (Int32(1) << bits) - 1, arguments.tokens - 1)
-    return token
-
-
-def find_work_tile(config: DecodeConfig, arguments: Arguments, token: Int32) -> WorkTile:
-    """Find which of the token's heads the cluster takes. A *group* is the query heads of one KV head."""
-    index = cluster_id() >> _token_bits_in_x(arguments)
-    group_heads = divide_small(arguments.heads, arguments.first.kv_heads)
-    clusters_per_group = divide(group_heads + (config.heads - 1), config.heads)
-    kv_head = divide_small(index, clusters_per_group)
-    first_in_group = (index - kv_head * clusters_per_group) * config.heads
+def find_work_tile(config: DecodeConfig, arguments: Arguments) -> WorkTile:
+    """Find the cluster's work, by inverting `DecodeConfig.grid`. Clusters past the last token repeat it."""
+    tiling, bits = arguments.tiling, arguments.tiling.token_bits_in_x
+    x, y = (statement(f"mov.u32 $0, %ctaid.{axis};", results=[Int32])[0] for axis in "xy")  # read anew: ptxas would spill a kept value
+    cluster = divide(x, config.cluster) if config.cluster else fast_divmod(x, tiling.cluster)[0]
+    kv_head, within = fast_divmod(cluster >> bits, tiling.clusters_per_group)
     return WorkTile(
-        token=token,
+        token=minimum(y << bits | cluster & (Int32(1) << bits) - 1, arguments.tokens - 1),
         kv_head=kv_head,
-        first_head=kv_head * group_heads + first_in_group,
-        heads=minimum(group_heads - first_in_group, config.heads),
+        first_head=kv_head * tiling.group_heads + within * config.heads,
+        heads=minimum(tiling.group_heads - within * config.heads, config.heads),
     )
-
-
-def _token_bits_in_x(arguments: Arguments) -> Int32:
-    return bfind((arguments.tokens - 1) >> GRID_Y_BITS) + 1
 
 
 def work_head_address(tensor: HeadTensor, work: WorkTile, head: Any) -> Int64:

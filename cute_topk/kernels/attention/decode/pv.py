@@ -19,13 +19,12 @@ from ...primitives.threads import lane, shfl_xor, sync_warp, thread
 from ..arguments import Arguments
 from .channel_order import reorder_channels
 from .config import TILE, VALUE_WARPS, DecodeConfig
-from .epilogue import Column, assign_ownership, merge_o, normalises_before_merge, plan_merge, wait_recv_empty
+from .epilogue import Column, merge_o, normalises_before_merge, plan_merge, wait_recv_empty
 from .pipeline import (
     PipelineState,
     WorkTile,
     acc_scales_at,
     barrier_at,
-    find_token,
     find_work_tile,
     is_own_tile,
     kv_state,
@@ -56,9 +55,8 @@ def accumulate(config: DecodeConfig, arguments: Arguments, work: WorkTile) -> No
     usual, last = ([_column_segments(view, number) for view in config.views] for number in (0, VALUE_WARPS - 1))
     is_last = warp >= (4 if const_expr(config.schedule.pv_batch) else VALUE_WARPS - 1)
     columns = _describe_columns(final_view, warp, is_last)
-    ownership = assign_ownership(config)
     if const_expr(config.has_few_heads):  # planned now, the merge costs registers and no time
-        plan = plan_merge(config, arguments, work, ownership, columns)
+        plan = plan_merge(config, arguments, work, columns)
     wait_cluster_ready(config)
     if const_expr(config.releases_q_early):
         wait_recv_empty(config)
@@ -71,13 +69,13 @@ def accumulate(config: DecodeConfig, arguments: Arguments, work: WorkTile) -> No
     else:
         tiles = _add_all_tiles(config, warp, usual, acc_o)
     if const_expr(config.heads == 64 and config.sources > 1):  # such a main loop has no register to spare for `work`
-        work = find_work_tile(config, arguments, find_token(arguments))
+        work = find_work_tile(config, arguments)
     if normalises_before_merge(config) | (load(smem_at(config.offsets.exact_mode)) != 0):
         final = p_state(tiles)  # the score warps' `_commit_final_scales` fills it
         mbarrier_wait(barrier_at(config.offsets.p_full, final), final.phase)
         _rescale_o(config, final, acc_o)
     if const_expr(not config.has_few_heads):
-        plan = plan_merge(config, arguments, work, ownership, columns)
+        plan = plan_merge(config, arguments, work, columns)
     if const_expr(not config.releases_q_early):
         wait_recv_empty(config)
     merge_o(config, arguments, work, plan, _finish_columns(final_view, arguments, work, columns, is_last, acc_o))

@@ -51,7 +51,7 @@ class Row:
         """Return the global address of each piece. `page`, `row` and `kv_head` have 64 bits."""
         if self.planar:
             start = source.keys.address + page * source.keys.page_stride
-            page_size = type(row)(source.page_size)
+            page_size = type(row)(source.page_size.value)
             return [start + page_size * at + row * size for at, size in zip(accumulate(self.pieces, initial=0), self.pieces, strict=False)]
         tensors = [getattr(source, name) for name in self.tensors]
         return [rows.address + page * rows.page_stride + row * rows.row_stride + kv_head * rows.head_stride for rows in tensors]

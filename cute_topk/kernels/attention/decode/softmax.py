@@ -6,9 +6,9 @@ so after the first tile it seldom moves and a tile costs one vote instead of a r
 The exponent of a packed row's power (see scales.py) is added to its logit as a *bias*. P then carries the size of the row's values,
 and what remains of their scales, the ratios, fits f16. `row_sum` divides the power out again. An absent row's bias is -inf.
 
-Beside a large logit that bias would be rounded away. So a block that meets one switches to *exact mode*, where `row_max` is the true
-maximum and is subtracted first, and a second number, the head's *shift*, keeps P in range. That takes two reductions a tile.
-A call that wants `out_max` runs in exact mode throughout.
+Beside a large logit that bias would be rounded away. So a block that meets one drops the tile's P, and goes on from that tile in a second
+loop, in *exact mode*. There `row_max` is the true maximum and is subtracted first, and a second number, the head's *shift*, keeps P in
+range. That takes two reductions a tile. A call that wants `out_max` runs in exact mode throughout.
 
 Lists of scores, logits and P are numbered like an accumulator (see qk.py): element i belongs to the thread's cache row `i >> 1 & 1`.
 """
@@ -16,7 +16,7 @@ Lists of scores, logits and P are numbered like an accumulator (see qk.py): elem
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from operator import add
+from operator import add, or_
 from typing import Any
 
 import cutlass
@@ -77,7 +77,7 @@ def score(config: DecodeConfig, arguments: Arguments) -> None:
         tile, holds_p, exact = _main_loop(config.views[1], arguments.softcap, second_query, row_sum, tile, holds_p, exact)
     _commit_p(config, tile - 1, holds_p)
 
-    head, head_sum = _reduce_per_head(config, [row_sum[i] for i in range(2 * config.octets)], add)
+    head, head_sum, _ = _reduce_per_head(config, [row_sum[i] for i in range(2 * config.octets)], add)
     if const_expr(not config.releases_q_early):
         release_query(config)
     if normalises_before_merge(config) | exact:
@@ -96,10 +96,15 @@ def _main_loop(
 ) -> tuple[Int32, Boolean, Boolean]:
     """Score the view's tiles, from this one on."""
     mask = wait_kv_full(config, tile)
+    while is_own_tile(config, mask) & ~exact:
+        exact = _score_tile(config, softcap, query, tile, mask, row_sum, holds_p, exact=False)
+        holds_p = _should_hold_p(config, tile) & ~exact
+        _commit_p(config, tile, ~(holds_p | exact))
+        tile += Int32(~exact)
+        mask = wait_kv_full(config, tile)
     while is_own_tile(config, mask):
-        exact = _score_tile(config, softcap, query, tile, mask, row_sum, holds_p, exact)
-        holds_p = _should_hold_p(config, tile)
-        _commit_p(config, tile, ~holds_p)
+        _score_tile(config, softcap, query, tile, mask, row_sum, Boolean(False), exact=True)
+        _commit_p(config, tile, Boolean(True))
         tile += 1
         mask = wait_kv_full(config, tile)
     return tile, holds_p, exact
@@ -113,9 +118,9 @@ def _score_tile(
     mask: Int32,
     row_sum: Any,
     holds_p: Boolean,
-    exact: Boolean,
+    exact: bool,
 ) -> Boolean:
-    """Write one tile's P stage and update `row_sum`. Returns whether the block is now in exact mode."""
+    """Write one tile's P stage and update `row_sum`. Returns whether the tile must be scored again in exact mode."""
     kv = kv_state(config, tile)
     state = p_state(tile)
     scales = [load_row_scales(config, kv, half) for half in (0, 1) if config.row.scale_group]
@@ -124,18 +129,24 @@ def _score_tile(
     acc_s, logit_scales = _softcap_if_set(acc_s, load_per_head(config, smem_at(config.logit_scales_at)), softcap)
     present = [mask >> (lane() >> 2) & 1 << 8 * half != 0 for half in (0, 1)]
     biases = [where(present[half], scales[half].exponent if scales else 0.0, -math.inf) for half in (0, 1)]
-    row_max = load_per_head(config, smem_at(config.offsets.row_max))
-    exponents = [fma(s, logit_scales[_head_of(i)], -row_max[_head_of(i)]) for i, s in enumerate(acc_s)]
+    if exact:
+        logits = [where(present[i >> 1 & 1], mul_rn(s, logit_scales[_head_of(i)]), -math.inf) for i, s in enumerate(acc_s)]
+    else:
+        logits = [fma(s, logit_scales[_head_of(i)], biases[i >> 1 & 1]) for i, s in enumerate(acc_s)]
+        row_max = load_per_head(config, smem_at(config.offsets.row_max))
 
     _acquire_p_stage(config, state)
     store_ratios(config, state, ratios)
-    exponents, moved, exact = _update_row_max(config, state, softcap, acc_s, exponents, biases, row_sum, tile == 0, exact)
+    if exact:
+        exponents, moved, dropped = _exact_exponents(config, state, logits, biases, row_sum), Boolean(True), Boolean(False)
+    else:
+        exponents, moved, dropped = _exponents(config, state, logits, row_max, row_sum, tile == 0)
     store(smem_at(config.offsets.needs_rescale + state.stage * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
-    _store_p(config, state, [exp2(exponent) for exponent in _add_biases(exponents, biases)], scales, row_sum)
+    _store_p(config, state, [exp2(exponent) for exponent in exponents], scales, row_sum)
     if config.schedule.pv_batch:
         fence_proxy_async()
     sync_warp()
-    return exact
+    return dropped
 
 
 def _head_of(i: int) -> int:
@@ -204,82 +215,71 @@ def _commit_final_scales(config: DecodeConfig, tile: Int32, head: Int32, head_su
 
 
 @cute.jit
-def _update_row_max(
-    config: DecodeConfig,
-    state: PipelineState,
-    softcap: Float32,
-    acc_s: list[Float32],
-    exponents: list[Float32],
-    biases: list[Float32],
-    row_sum: Any,
-    is_first_tile: Boolean,
-    exact: Boolean,
+def _exponents(
+    config: DecodeConfig, state: PipelineState, logits: list[Float32], row_max: list[Float32], row_sum: Any, is_first_tile: Boolean
 ) -> tuple[list[Float32], Boolean, Boolean]:
-    """Raise `row_max` if some P would be too large. Returns the logits less `row_max`, whether it moved, and whether the mode is exact."""
-    moved = is_first_tile | exact
+    """Return the logarithms of P, whether `row_max` had to move for them, and whether a large logit made them -inf instead."""
+    moved, large = is_first_tile, Boolean(False)
     if ~moved:
-        moved = bar_red_or(SCORE_SYNC, WARPGROUP, _max_biased(exponents, biases) > MAX_EXPONENT)
+        moved = bar_red_or(SCORE_SYNC, WARPGROUP, _largest_excess(logits, row_max) > MAX_EXPONENT)
     if moved:
-        logits = _rounded_logits(config, softcap, acc_s)
-        exact = bar_red_or(SCORE_SYNC, WARPGROUP, exact | (_tree_max(list(map(fabs, logits))) > LARGE_LOGIT))
-        table = smem_at(config.offsets.row_max)
-        correction = Float32(0.0)
-        if exact:
-            logits, correction = _subtract_true_max(config, logits, biases)
-            table = smem_at(config.offsets.shifts)
-        exponents = _raise_and_rescale(config, state, table, correction, logits, biases, row_sum)
-    return exponents, moved, exact
+        head, tile_max, large = _reduce_per_head(config, _thread_max_per_head(logits), fmax, _is_large)
+        row_max = _raise_and_rescale(config, state, smem_at(config.offsets.row_max), head, where(large, -math.inf, tile_max), row_sum)
+        row_max = [where(large, math.inf, value) for value in row_max]
+    large = cute.arch.make_warp_uniform(Int32(large)) != 0  # or the loop that it ends would count as divergent, and spill
+    return _subtract_per_head(logits, row_max), moved, large
 
 
-def _rounded_logits(config: DecodeConfig, softcap: Float32, acc_s: list[Float32]) -> list[Float32]:
-    """Turn scores into logits without fusing the product. The scales are loaded again, which spares the usual path their registers."""
-    scales = load_per_head(config, smem_at(config.logit_scales_at))
-    scales = [where(softcap > 0.0, softcap * LOG2_E, scale) for scale in scales]
-    return [mul_rn(s, scales[_head_of(i)]) for i, s in enumerate(acc_s)]
+def _is_large(logit: Float32) -> Boolean:
+    return (fabs(logit) > LARGE_LOGIT) & (logit != -math.inf)
 
 
-def _subtract_true_max(config: DecodeConfig, logits: list[Float32], biases: list[Float32]) -> tuple[list[Float32], Float32]:
-    """Raise `row_max` to the true maxima. Returns the logits less those, and in the thread that owns a head its old less its new one."""
-    row_max = smem_at(config.offsets.row_max)
-    owns_head = thread() < WARPGROUP + config.heads
-    masks = [where(bias == -math.inf, bias, 0.0) for bias in biases]
-    head, tile_max = _reduce_per_head(config, _thread_max_per_head(_add_biases(logits, masks)), fmax)
+def _exact_exponents(
+    config: DecodeConfig, state: PipelineState, logits: list[Float32], biases: list[Float32], row_sum: Any
+) -> list[Float32]:
+    """Return the logarithms of P in exact mode: subtract the true maxima, add the biases, and subtract the shifts."""
+    row_max, owns_head = smem_at(config.offsets.row_max), thread() < WARPGROUP + config.heads
+    head, tile_max, _ = _reduce_per_head(config, _thread_max_per_head(logits), fmax)
     old = load_if(owns_head, row_max + head * 4, 0.0, Float32)
-    store(row_max + head * 4, fmax(old, tile_max), when=owns_head)
+    new = fmax(old, tile_max)
+    store(row_max + head * 4, new, when=owns_head)
     store(smem_at(config.offsets.exact_mode), 1, when=thread() == WARPGROUP)
     bar_sync(SCORE_SYNC, WARPGROUP)
-    return _subtract_per_head(logits, load_per_head(config, row_max)), old - fmax(old, tile_max)
+
+    logits = [logit + biases[i >> 1 & 1] for i, logit in enumerate(_subtract_per_head(logits, load_per_head(config, row_max)))]
+    head, tile_max, _ = _reduce_per_head(config, _thread_max_per_head(logits), fmax)
+    shifts = _raise_and_rescale(config, state, smem_at(config.offsets.shifts), head, tile_max, row_sum, correction=old - new)
+    return _subtract_per_head(logits, shifts)
 
 
 def _raise_and_rescale(
-    config: DecodeConfig,
-    state: PipelineState,
-    table: Int32,
-    correction: Float32,
-    logits: list[Float32],
-    biases: list[Float32],
-    row_sum: Any,
+    config: DecodeConfig, state: PipelineState, table: Int32, head: Int32, tile_max: Float32, row_sum: Any, correction: Any = None
 ) -> list[Float32]:
-    """Raise the entries of `table`, which is `row_max` or in exact mode `shifts`, and return the logits less those.
+    """Raise the entries of `table`, which is `row_max` or in exact mode `shifts`, and return those of the thread's heads.
 
     It rescales `row_sum` to match, and leaves `acc_scales` for the value warps to do the same with `acc_o`. `correction` restates an
     old shift against the `row_max` that has just moved.
     """
     acc_scales = acc_scales_at(config, state)
     owns_head = thread() < WARPGROUP + config.heads
-    head, tile_max = _reduce_per_head(config, _thread_max_per_head(_add_biases(logits, biases)), fmax)
-    old = load_if(owns_head, table + head * 4, 0.0, Float32) + correction
+    old = load_if(owns_head, table + head * 4, 0.0, Float32)
+    old = old if correction is None else old + correction
     new = fmax(old, tile_max - HEADROOM)
     store(table + head * 4, new, when=owns_head)
     store(acc_scales + head * 4, exp2(old - new), when=owns_head)
     bar_sync(SCORE_SYNC, WARPGROUP)
     for i, acc_scale in enumerate(load_per_head(config, acc_scales)):
         row_sum[i] *= acc_scale
-    return _subtract_per_head(logits, load_per_head(config, table))
+    return load_per_head(config, table)
 
 
-def _reduce_per_head(config: DecodeConfig, values: Sequence[Float32], combine: Callable[[Any, Any], Any]) -> tuple[Int32, Float32]:
-    """Reduce a value for each of the thread's heads over the warpgroup. Thread t returns the head t % heads, and its result."""
+def _reduce_per_head(
+    config: DecodeConfig, values: Sequence[Float32], combine: Callable[[Any, Any], Any], test: Callable[[Float32], Boolean] | None = None
+) -> tuple[Int32, Float32, Boolean]:
+    """Reduce a value for each of the thread's heads over the warpgroup.
+
+    Thread t returns the head t % heads, its result, and whether `test` holds for any warp's part of any head's result.
+    """
     table = smem_at(config.offsets.reduction)
     first = Int32(0)  # among the thread's heads, the first that it still has
     stores = Boolean(True)
@@ -296,13 +296,13 @@ def _reduce_per_head(config: DecodeConfig, values: Sequence[Float32], combine: C
     for skip, value in enumerate(values):
         head = (first >> 1) * 8 + (lane() & 3) * 2 + (first & 1) + skip
         store(table + head * 16 + warp_in_group() * 4, value, when=stores)
-    bar_sync(SCORE_SYNC, WARPGROUP)
+    holds = Boolean(False)
+    if test is None:
+        bar_sync(SCORE_SYNC, WARPGROUP)
+    else:
+        holds = bar_red_or(SCORE_SYNC, WARPGROUP, reduce(or_, map(test, values)))
     head = thread() & config.heads - 1
-    return head, reduce(combine, load_words(table + head * 16, 4, Float32))
-
-
-def _add_biases(values: list[Float32], biases: list[Float32]) -> list[Float32]:
-    return [value + biases[i >> 1 & 1] for i, value in enumerate(values)]
+    return head, reduce(combine, load_words(table + head * 16, 4, Float32)), holds
 
 
 def _subtract_per_head(logits: list[Float32], per_head: list[Float32]) -> list[Float32]:
@@ -313,13 +313,9 @@ def _thread_max_per_head(logits: list[Float32]) -> list[Float32]:
     return [fmax(logits[i], logits[i + 2]) for i in range(len(logits)) if i % 4 < 2]
 
 
-def _tree_max(values: list[Float32]) -> Float32:
+def _largest_excess(logits: list[Float32], row_max: list[Float32]) -> Float32:
+    """Return by how much the thread's logits exceed their heads' `row_max`, at most."""
+    values = [logit - own for logit, own in zip(_thread_max_per_head(logits), row_max, strict=True)]
     while len(values) > 1:
         values = [fmax(*values[i : i + 2]) for i in range(0, len(values), 2)]
     return values[0]
-
-
-def _max_biased(values: list[Float32], biases: list[Float32]) -> Float32:
-    """Return the largest of `_add_biases(values, biases)`, in one addition for each of the two rows."""
-    rows = [[value for i, value in enumerate(values) if i >> 1 & 1 == half] for half in (0, 1)]
-    return fmax(*(_tree_max(row) + bias for row, bias in zip(rows, biases, strict=True)))

@@ -182,7 +182,7 @@ def fetch_tile(reader: Reader, place: Place, tensor: PagedTensor, steps: int, wi
             in_first = channels.first < split
             own = where_record(in_first, tensor, reader.source.key_rest)
             channels = channels._replace(first=where(in_first, channels.first, channels.first - split))
-        return fetch(reader.storage, CacheRow(own, reader.source.page_size, reader.kv_head, place, present), channels)
+        return fetch(reader.storage, CacheRow(own, reader.source.page_size.value, reader.kv_head, place, present), channels)
 
     return [[fetch_row(place, step) for place in places] for step in range(steps)]
 

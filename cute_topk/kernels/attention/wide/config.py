@@ -51,10 +51,6 @@ class WideConfig(AttentionConfig):
         return 512
 
     @property
-    def has_lean_form(self) -> bool:
-        return not self.split_kv
-
-    @property
     def sources(self) -> int:
         return len(self.key_splits)
 
@@ -69,7 +65,7 @@ class WideConfig(AttentionConfig):
     @property
     def q_register_steps(self) -> int:
         """The number of the query's steps that the score warps keep in registers: the most that does not spill."""
-        return 29 if self.split_kv else 31
+        return 29
 
     @property
     def stage_bytes(self) -> int:

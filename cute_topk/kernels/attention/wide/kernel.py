@@ -37,7 +37,7 @@ from ...primitives.mma import (
 from ...primitives.threads import ballot, bar_sync, lane, pdl_trigger, pdl_wait, setmaxnreg, shfl, sync_block, thread, vote_any
 from ..arguments import Arguments, Source
 from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place
-from ..softmax import LARGE_LOGIT, LogitScale, apply_softcap, logit_scale, output_scale, reduce_quad, store_lse, store_max, without_unused
+from ..softmax import LARGE_LOGIT, LogitScale, apply_softcap, logit_scale, output_scale, reduce_quad, store_lse, store_max
 from . import pipeline
 from .config import CHUNK, CHUNK_BYTES, Q_STEP_BYTES, STAGE_HEADER, STEP, TILE, WideConfig
 from .epilogue import CHANNELS, apply_gate, find_smem_o, merge_splits, store_o_to_smem, store_output
@@ -60,7 +60,6 @@ Query = list[list[Int32]]  # the A operand of each step
 @cute.jit
 def attend_wide(config: WideConfig, arguments: Arguments) -> None:
     """Set up the barriers, and give each warpgroup its role and its registers."""
-    arguments = without_unused(config, arguments)
     if thread() == 0:
         pipeline.init_barriers(config)
     warp = shfl(thread() >> 5, 0)  # tells the compiler that the value is warp-uniform
@@ -224,7 +223,7 @@ def score(config: WideConfig, arguments: Arguments, warp: Int32) -> None:
         store(lane_max_at(config, q_stages), LOWEST, LOWEST, when=wants_max)
         if tiles > 0:
             pipeline.arrive(config, previous, P_FULL)
-            pipeline.wait(config, advance(previous), FULL)
+            wait_for_rows(config, advance(previous))
         for tile in range(tiles):
             softmax = score_tile(config, scale, wants_max, query, softmax, previous, tile > 0, warp)
             previous = advance(previous)
@@ -269,9 +268,15 @@ def score_tile(
     state = advance(previous)
     acc_s = start_qk_gemm(config, query, state, previous, holds_p)
     present = load(stage_header(config, state) + STAGE_HEADER.info)
-    pipeline.wait(config, advance(state), FULL)
+    wait_for_rows(config, advance(state))
     wgmma_wait()
     return online_softmax(config, scale, wants_max, softmax, pin(acc_s), present, state, warp)
+
+
+def wait_for_rows(config: WideConfig, state: PipelineState) -> None:
+    """Wait until wgmma may read a stage. The fence is on behalf of the gather warps, which do not wait for their copies."""
+    pipeline.wait(config, state, FULL)
+    fence_proxy_async()
 
 
 def start_qk_gemm(config: WideConfig, query: Query, state: PipelineState, previous: PipelineState, holds_p: Boolean) -> list[Float32]:
@@ -282,7 +287,6 @@ def start_qk_gemm(config: WideConfig, query: Query, state: PipelineState, previo
     keys = smem_descriptor(rows_at(config, state), 16, 1024, swizzle=128)
     q_rest = smem_descriptor(state.smem + config.offsets.q_rest, 128, 256)
     acc_s: list[Float32] = []
-    fence_proxy_async()  # on behalf of the gather warps, which do not wait for their copies
     wgmma_fence()
     for step in reversed(range(config.steps)):
         if step == LEAD_STEPS - 1:
@@ -313,13 +317,14 @@ def online_softmax(
     exponents = [fma(s, scale.outer, -softmax.row_max[i >> 1 & 1]) for i, s in enumerate(acc_s)]
     p_sum = store_p(config, exponents, [Float32(1)] * 2, state, warp)
     large = fmax(*map(fabs, softmax.row_max)) > LARGE_LOGIT
-    always = scale.has_softcap | (wants_max & config.split_kv)
-    if vote_any(always | large | (present != -1) | (p_sum[0] > MAX_P_SUM) | (p_sum[1] > MAX_P_SUM)):
-        if scale.has_softcap:
-            acc_s = apply_softcap(scale, acc_s)
-        softmax, p_sum = full_softmax(config, softmax, acc_s, scale.outer, present, state, warp)
-    elif wants_max:
-        raise_lane_max(lane_max_at(config, state), [s * scale.outer for s in acc_s])
+    wrong = scale.has_softcap | large | (present != -1) | (fmax(*p_sum) > MAX_P_SUM)
+    if vote_any(wrong | wants_max):  # so that the usual tile takes one branch
+        if vote_any(wrong) | config.split_kv:
+            if scale.has_softcap:
+                acc_s = apply_softcap(scale, acc_s)
+            softmax, p_sum = full_softmax(config, softmax, acc_s, scale.outer, present, state, warp)
+        else:
+            raise_lane_max(lane_max_at(config, state), [s * scale.outer for s in acc_s])
     return Softmax(softmax.row_max, [softmax.row_sum[0] + p_sum[0], softmax.row_sum[1] + p_sum[1]])
 
 
