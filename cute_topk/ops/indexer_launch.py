@@ -67,6 +67,7 @@ class Scoring:
             problem=problem,
             schedule=schedule,
             page_tiles=Divisor.of(math.ceil(keys.page_size / TILE)),
+            groups=Divisor.of(len(groups)),
             table_lines=Divisor.of(max(math.ceil(problem.table.width / TABLE_LINE_ENTRIES), 1)),
             query_bytes=q[0].nbytes * q[0].is_contiguous(),
             read_once=int(self._sharing <= self._group_rows),

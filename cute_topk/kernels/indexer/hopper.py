@@ -14,7 +14,7 @@ import cutlass
 from cutlass import Int32, const_expr, cute
 
 from ..common.pipeline import PipelineState
-from ..primitives.arithmetic import fast_divmod, in_range, minimum, to_u64, where
+from ..primitives.arithmetic import fast_divmod, in_range, minimum, where
 from ..primitives.cluster import (
     cp_async_bulk_tensor,
     fence_mbarrier_init,
@@ -23,19 +23,17 @@ from ..primitives.cluster import (
     mbarrier_arrive_expect_tx,
     mbarrier_init,
     mbarrier_wait,
-    prefetch_bulk,
-    prefetch_tensor_map,
 )
-from ..primitives.memory import prefetch, smem_base, store
-from ..primitives.threads import elect_one, lane, pdl_trigger, pdl_wait, setmaxnreg, shfl, sync_block, thread, warp
+from ..primitives.memory import smem_base, store
+from ..primitives.threads import elect_one, lane, pdl_trigger, pdl_wait, setmaxnreg, shfl, sync_block, warp
 from .arguments import TILE, HopperArguments
 from .config import HEADERS, PASS_COLUMNS, SWIZZLE, HopperConfig
+from .hopper_prefetch import prefetch_first_tiles, prefetch_inputs, prefetch_query
 from .hopper_score import score
 from .operands import load_page
 from .schedule import Run, for_each_run, tally
 
 REGISTERS_AT_LAUNCH, PRODUCER_REGISTERS, SCORER_REGISTERS = 128, 32, 160  # with three warpgroups that hold 64 weights a thread
-LINE_BYTES = 128
 
 
 class _Rings(NamedTuple):
@@ -48,7 +46,7 @@ def score_hopper(config: HopperConfig, arguments: HopperArguments) -> None:
     number = shfl(warp(), 0)  # tells the compiler that the lanes agree
     smem = config.smem.at(shfl(smem_base() + lane(), 0))  # or ptxas derives the base anew for every tile
     if number < 4:
-        _prefetch(arguments)
+        prefetch_inputs(arguments)
     else:
         _init_barriers(config, smem, number - 4)
     pdl_wait()
@@ -62,23 +60,12 @@ def score_hopper(config: HopperConfig, arguments: HopperArguments) -> None:
             setmaxnreg(PRODUCER_REGISTERS, REGISTERS_AT_LAUNCH)
         if number == 0:
             _produce(config, arguments, smem)
+        elif number == 1:
+            prefetch_first_tiles(config, arguments)
     else:
         if const_expr(moves_registers):
             setmaxnreg(SCORER_REGISTERS, REGISTERS_AT_LAUNCH)
         score(config, arguments.problem, smem, (number >> 2) - 1, number & 3)
-
-
-@cute.jit
-def _prefetch(arguments: HopperArguments) -> None:
-    """Start the first lengths, the descriptors and the table's first 1.6 MB on their way. That is safe while they are being written."""
-    table, lens = arguments.problem.table, arguments.problem.bounds.lens.address
-    if thread() < 32:
-        prefetch(lens, when=lens != 0)
-        prefetch_tensor_map(arguments.key_map)
-        prefetch_tensor_map(arguments.scale_map, when=arguments.problem.keys.scales != 0)
-    else:
-        request, line = fast_divmod((thread() - 32) * cute.arch.grid_dim()[0] + cute.arch.block_idx()[0], arguments.table_lines)
-        prefetch(table.address + to_u64(request) * table.stride + to_u64(line * LINE_BYTES), when=request < table.rows)
 
 
 def _init_barriers(config: HopperConfig, smem: Any, own_warp: Int32) -> None:
@@ -106,7 +93,7 @@ def _produce_run(config: HopperConfig, arguments: HopperArguments, smem: Any, ri
     stage, end = rings.stage, run.first_tile + run.tiles
     following = _load_tile_page(arguments, run, run.first_tile + lane())
     _announce(config, smem, rings.header, run)
-    _prefetch_query(arguments, run)
+    prefetch_query(arguments, run.first_row + lane(), lane() < run.rows)  # the scorers will load it several tiles from now
     for first in cutlass.range(run.first_tile, end, 32, unroll=1):
         pages = following
         following = _load_tile_page(arguments, run, first + 32 + lane())
@@ -117,7 +104,7 @@ def _produce_run(config: HopperConfig, arguments: HopperArguments, smem: Any, ri
 
 
 def _load_tile_page(arguments: HopperArguments, run: Run, tile: Int32) -> Int32:
-    return load_page(arguments.problem, run, fast_divmod(tile, arguments.page_tiles)[0])
+    return load_page(arguments.problem, run.table, run.table_width, fast_divmod(tile, arguments.page_tiles)[0])
 
 
 def _announce(config: HopperConfig, smem: Any, state: PipelineState, run: Run) -> None:
@@ -126,12 +113,6 @@ def _announce(config: HopperConfig, smem: Any, state: PipelineState, run: Run) -
     store(header, run.tiles, run.first_tile, run.first_row, run.rows, when=lane() == 0)
     store(header + 16 + 8 * row, run.start, run.length, when=in_range(row, run.rows))
     mbarrier_arrive(smem.full + barrier)
-
-
-def _prefetch_query(arguments: HopperArguments, run: Run) -> None:
-    """The scorers load a query only when they have finished with the one before, which is several tiles from now."""
-    query, wanted = arguments.problem.query, (lane() < run.rows) & (arguments.query_bytes != 0)
-    prefetch_bulk(query.address + to_u64(run.first_row + lane()) * query.token_stride, arguments.query_bytes, when=wanted)
 
 
 @cute.jit

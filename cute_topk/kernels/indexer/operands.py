@@ -7,7 +7,6 @@ from cutlass import Boolean, Float32, Int32, Int64
 from ..primitives.arithmetic import fmax_nan, in_range, to_u64, where
 from ..primitives.memory import load_float, load_if
 from .arguments import Problem
-from .schedule import Run
 
 
 def load_weight(problem: Problem, row: Int32, head: Int32, exists: Boolean) -> Float32:
@@ -16,10 +15,10 @@ def load_weight(problem: Problem, row: Int32, head: Int32, exists: Boolean) -> F
     return where(exists, load_float(problem.weights, index, exists & (problem.weights.address != 0), 1.0), 0.0)
 
 
-def load_page(problem: Problem, run: Run, number: Int32) -> Int32:
-    """The page that holds a run's page of this number. It may be anything, and is -1 beyond the table."""
+def load_page(problem: Problem, table: Int64, width: Int32, number: Int32) -> Int32:
+    """An entry of one request's row of the page table. It may be anything, and is -1 beyond the row."""
     paged = problem.table.address != 0
-    return load_if(paged & in_range(number, run.table_width), run.table + to_u64(number) * 4, where(paged, -1, number))
+    return load_if(paged & in_range(number, width), table + to_u64(number) * 4, where(paged, -1, number))
 
 
 def relu(problem: Problem, dot: Float32) -> Float32:

@@ -90,7 +90,7 @@ def _score_run(config: PortableConfig, arguments: PortableArguments, smem: Any, 
 def _load_place(arguments: PortableArguments, run: Run, first: Int32) -> Place:
     """Where the lane's key of a strip lies. `first` counts from the run's first tile."""
     page, row = fast_divmod(run.first_tile * TILE + first + lane(), arguments.page_size)
-    return Place(load_page(arguments.problem, run, where(in_range(first, run.tiles * TILE), page, -1)), row)
+    return Place(load_page(arguments.problem, run.table, run.table_width, where(in_range(first, run.tiles * TILE), page, -1)), row)
 
 
 def _load_strip(config: PortableConfig, arguments: PortableArguments, places: Place) -> _Strip:

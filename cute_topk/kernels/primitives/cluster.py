@@ -127,5 +127,10 @@ def cp_async_bulk_tensor(target: Int32, tensor_map: Int64, box: Sequence[Any], b
     statement(f"{text} [$0], [$1, {registers(4, len(box))}], [$2], $3;", target, tensor_map, barrier, policy, *box, when=when)
 
 
+def prefetch_bulk_tensor(tensor_map: Int64, box: Sequence[Any], when: Any = None) -> None:
+    """Prefetch to L2 the box that `cp_async_bulk_tensor` would copy."""
+    statement(f"cp.async.bulk.prefetch.tensor.{len(box)}d.L2.global [$0, {registers(1, len(box))}];", tensor_map, *box, when=when)
+
+
 def prefetch_tensor_map(tensor_map: Int64, when: Any = None) -> None:
     statement("prefetch.tensormap [$0];", tensor_map, when=when)
