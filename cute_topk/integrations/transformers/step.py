@@ -104,9 +104,18 @@ class Step:
 
     def rows_of(self, ranks: Tensor) -> Tensor:
         """The rows of int32 ranks `[batch, ...]`. A rank of -1 stays -1."""
+        if ranks[0].numel() <= self.capacity + 1:
+            return self._search_rows(ranks.flatten(1)).view(ranks.shape)
+        # A prompt selects each rank many times, and looking it up costs far less than searching again.
+        every_rank = torch.arange(-1, self.capacity, dtype=torch.int32, device=ranks.device)
+        table = self._search_rows(every_rank.repeat(self.batch, 1))
+        rank_zero = torch.arange(1, table.numel() + 1, self.capacity + 1, dtype=torch.int32, device=ranks.device)
+        places = ranks.flatten(1).clamp(-1, self.capacity - 1).add_(rank_zero[:, None])
+        return table.flatten().index_select(0, places.flatten()).view(ranks.shape)
+
+    def _search_rows(self, ranks: Tensor) -> Tensor:
         counts = self.counts.int()
-        places = torch.searchsorted(counts, ranks.flatten(1), right=True, out_int32=True)
-        return places.add_(counts[:, :1] - 1).view(ranks.shape)
+        return torch.searchsorted(counts, ranks, right=True, out_int32=True).add_(counts[:, :1] - 1)
 
     def selected(self, chunk: slice, cache: KVCache, rows: Tensor, group_size: int = 1) -> Selected:
         """The source for a chunk's part of the rows `[batch, length, k]` that an indexer chose.
