@@ -112,7 +112,7 @@ def _signature_help() -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m cute_topk", description="Exact top-k and paged sparse attention for LLM decoding.")
+    parser = argparse.ArgumentParser(prog="python -m cute_topk", description="Compile and cache the sparse-attention kernels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="show versions, GPUs and the kernel cache").set_defaults(run=_show_info)
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -6,6 +8,11 @@ from cute_topk.ops import plans
 from .recording import Recorder
 
 NO_GPU = "PyTorch sees no CUDA device, so no kernel can run here"
+
+
+def pytest_configure():
+    """Parallel workers share the cores out. PyTorch's threads spin as they wait, so more of them than cores is several times slower."""
+    torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import torch
 import cute_topk
 import cute_topk.__main__
 import cute_topk.compat
+from cute_topk.integrations.transformers import accelerate
 
 BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -24,6 +25,7 @@ def public_objects():
         if "._" not in name:
             module = importlib.import_module(name)
             yield from ((f"{name}.{own}", getattr(module, own)) for own in module.__all__)
+    yield "cute_topk.integrations.transformers.accelerate", accelerate
     yield "cute_topk.jit.pretend", importlib.import_module("cute_topk.jit").pretend
 
 
