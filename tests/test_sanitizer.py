@@ -73,6 +73,7 @@ def test_each_indexer_kernel_is_clean(gpu, tool, clean):
     cute_topk.warmup(*(INDEXERS[model].signature for model in models))
     scoring = "tests/indexer/test_logits.py::test_every_model_at_each_number_of_rows"
     tests = [f"{scoring}[cuda-{model}-{next_n}]" for model in models for next_n in (1, 4, 29)]
+    tests += ["tests/indexer/test_logits.py::test_a_lone_request_has_its_tiles_dealt_in_turn[cuda-3 SMs-h64-192-2]"]
     tests += ["tests/indexer/test_field.py::test_a_prompt_and_later_tokens_are_written_alike_and_bad_slots_are_skipped[cuda]"]
     run = sanitized(tool, "-m", "pytest", "-q", *tests)
     assert f"{len(tests)} passed" in run.stdout and clean in run.stdout, run.stdout

@@ -70,6 +70,7 @@ class Scoring:
             groups=Divisor.of(len(groups)),
             table_lines=Divisor.of(max(math.ceil(problem.table.width / TABLE_LINE_ENTRIES), 1)),
             query_bytes=q[0].nbytes * q[0].is_contiguous(),
+            lone=int(self.groups == 1 and problem.table.requests.address is None and problem.bounds.starts.address is None),
             read_once=int(self._sharing <= self._group_rows),
         )
         return KernelCall(self._signature, kernel, (blocks, 1), arguments)

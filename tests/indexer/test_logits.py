@@ -32,6 +32,16 @@ def test_every_model_on_the_whole_gpu(device, model):
     Problem(model, device, [9000, 333]).check()
 
 
+@pytest.mark.parametrize("next_n", [1, 2, 3, 4])
+@pytest.mark.parametrize(("model", "page_size"), [("h64", 64), ("h64", 192), ("bf16_h64", 64), ("bf16_query_h32", 64)])
+def test_a_lone_request_has_its_tiles_dealt_in_turn(device, blocks, model, page_size, next_n):
+    for length in (0, 2, 65, 13_000):
+        problem = Problem(model, device, [length], next_n, page_size=page_size)
+        problem.check()
+    problem.options["page_table"][0, 1::7] = -1
+    problem.check(width=12_345)
+
+
 @BOTH
 @pytest.mark.parametrize(("requests", "next_n"), [(33, 1), (70, 3), (1100, 1), pytest.param(2, 900, marks=pytest.mark.large)])
 def test_batches_that_need_a_tally(device, blocks, model, requests, next_n):

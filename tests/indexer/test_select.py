@@ -28,6 +28,8 @@ def shapes(device):
     return {
         "decode": Problem("h64", device, [640, 0, 64, 65, 300] * 8),
         "drafts": Problem("h64", device, [640, 66, 300] * 4, 3),
+        "lone": Problem("h64", device, [640], 3),
+        "lone and short": Problem("h64", device, [66], 4, table_width=10),
         "prefill": Problem("h64", device, [640, 100], 45),
         "packed": packed,
         "sliding": sliding,

@@ -53,6 +53,7 @@ class HopperArguments(NamedTuple):
     groups: Divisor  # how many the launch scores
     table_lines: Divisor  # cache lines in a row of the page table
     query_bytes: I32  # of one row, if its heads are contiguous; else 0
+    lone: I32  # 1: all rows are one `schedule.lone_run`
     read_once: I32  # 1: the keys should be the first to leave the L2 cache
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, const_expr, cute
 
+from ..common.paging import request_row
 from ..common.pipeline import PipelineState
 from ..primitives.arithmetic import fast_divmod, in_range, minimum, where
 from ..primitives.cluster import (
@@ -28,10 +29,10 @@ from ..primitives.memory import smem_base, store
 from ..primitives.threads import elect_one, lane, pdl_trigger, pdl_wait, setmaxnreg, shfl, sync_block, warp
 from .arguments import TILE, HopperArguments
 from .config import HEADERS, PASS_COLUMNS, SWIZZLE, HopperConfig
-from .hopper_prefetch import prefetch_first_tiles, prefetch_inputs, prefetch_query
-from .hopper_score import score
-from .operands import load_page
-from .schedule import Run, for_each_run, tally
+from .hopper_prefetch import prefetch_descriptors, prefetch_first_tiles, prefetch_inputs, prefetch_lone_tiles, prefetch_query
+from .hopper_score import is_lone, score
+from .operands import load_tile_page
+from .schedule import Run, for_each_run, lone_run, lone_tile, tally
 
 REGISTERS_AT_LAUNCH, PRODUCER_REGISTERS, SCORER_REGISTERS = 128, 32, 160  # with three warpgroups that hold 64 weights a thread
 
@@ -45,12 +46,18 @@ class _Rings(NamedTuple):
 def score_hopper(config: HopperConfig, arguments: HopperArguments) -> None:
     number = shfl(warp(), 0)  # tells the compiler that the lanes agree
     smem = config.smem.at(shfl(smem_base() + lane(), 0))  # or ptxas derives the base anew for every tile
-    if number < 4:
-        prefetch_inputs(arguments)
-    else:
+    lone, lone_pages = is_lone(config, arguments), Int32(0)
+    if number == 0:
+        prefetch_descriptors(arguments)
+    elif number >= 4:
         _init_barriers(config, smem, number - 4)
+    elif ~lone:
+        prefetch_inputs(arguments)
     pdl_wait()
-    tally(arguments.problem, arguments.schedule, smem.tally, config.threads // 32)
+    if ~lone:
+        tally(arguments.problem, arguments.schedule, smem.tally, config.threads // 32)
+    elif number < 2:
+        lone_pages = load_tile_page(arguments, *request_row(arguments.problem.table, Int32(0)), lone_tile(arguments.schedule, lane()))
     sync_block()
     pdl_trigger()
 
@@ -59,13 +66,16 @@ def score_hopper(config: HopperConfig, arguments: HopperArguments) -> None:
         if const_expr(moves_registers):
             setmaxnreg(PRODUCER_REGISTERS, REGISTERS_AT_LAUNCH)
         if number == 0:
-            _produce(config, arguments, smem)
+            _produce(config, arguments, smem, lone_pages)
         elif number == 1:
-            prefetch_first_tiles(config, arguments)
+            if lone:
+                prefetch_lone_tiles(config, arguments, lone_pages)
+            else:
+                prefetch_first_tiles(config, arguments)
     else:
         if const_expr(moves_registers):
             setmaxnreg(SCORER_REGISTERS, REGISTERS_AT_LAUNCH)
-        score(config, arguments.problem, smem, (number >> 2) - 1, number & 3)
+        score(config, arguments, smem, (number >> 2) - 1, number & 3)
 
 
 def _init_barriers(config: HopperConfig, smem: Any, own_warp: Int32) -> None:
@@ -78,33 +88,39 @@ def _init_barriers(config: HopperConfig, smem: Any, own_warp: Int32) -> None:
     fence_mbarrier_init()
 
 
-def _produce(config: HopperConfig, arguments: HopperArguments, smem: Any) -> None:
-    """A header without tiles ends the scorers' work."""
-    first = PipelineState(Int32(0), Int32(0))
-    rings = for_each_run(
-        arguments.problem, arguments.schedule, smem.tally, partial(_produce_run, config, arguments, smem), _Rings(first, first)
-    )
+@cute.jit
+def _produce(config: HopperConfig, arguments: HopperArguments, smem: Any, lone_pages: Int32) -> None:
+    """Announce and copy the block's runs. A header without tiles then ends the scorers' work."""
+    problem, first = arguments.problem, PipelineState(Int32(0), Int32(0))
+    rings = _Rings(first, first)
+    if is_lone(config, arguments):
+        run = lone_run(problem, arguments.schedule)
+        _announce(config, smem, rings.header, run)
+        rings = _copy_run(config, arguments, smem, rings, run, lone_pages, arguments.schedule.blocks.value)
+    else:
+        rings = for_each_run(problem, arguments.schedule, smem.tally, partial(_produce_run, config, arguments, smem), rings)
     _announce(config, smem, rings.header, Run(*[Int32(0)] * len(Run._fields)))
 
 
-@cute.jit
 def _produce_run(config: HopperConfig, arguments: HopperArguments, smem: Any, rings: _Rings, run: Run) -> _Rings:
-    """The lanes hold the pages of 32 tiles, while those of the next 32 are on their way."""
-    stage, end = rings.stage, run.first_tile + run.tiles
-    following = _load_tile_page(arguments, run, run.first_tile + lane())
+    pages = load_tile_page(arguments, run.table, run.table_width, run.first_tile + lane())
     _announce(config, smem, rings.header, run)
     prefetch_query(arguments, run.first_row + lane(), lane() < run.rows)  # the scorers will load it several tiles from now
-    for first in cutlass.range(run.first_tile, end, 32, unroll=1):
+    return _copy_run(config, arguments, smem, rings, run, pages, 1)
+
+
+@cute.jit
+def _copy_run(config: HopperConfig, arguments: HopperArguments, smem: Any, rings: _Rings, run: Run, following: Int32, step: Any) -> _Rings:
+    """Copy a run's tiles, which lie `step` apart. The lanes hold the pages of 32, while the `following` ones are on their way."""
+    stage = rings.stage
+    for first in cutlass.range(0, run.tiles, 32, unroll=1):
         pages = following
-        following = _load_tile_page(arguments, run, first + 32 + lane())
-        for tile in cutlass.range(first, minimum(first + 32, end), unroll=1):
-            _copy_tile(config, arguments, smem, stage, shfl(pages, tile - first), fast_divmod(tile, arguments.page_tiles)[1] * TILE)
+        following = load_tile_page(arguments, run.table, run.table_width, run.first_tile + (first + 32 + lane()) * step)
+        for number in cutlass.range(first, minimum(first + 32, run.tiles), unroll=1):
+            first_key = fast_divmod(run.first_tile + number * step, arguments.page_tiles)[1] * TILE
+            _copy_tile(config, arguments, smem, stage, shfl(pages, number - first), first_key)
             stage = stage.advance(1, config.stages)
     return _Rings(stage, rings.header.advance(1, HEADERS))
-
-
-def _load_tile_page(arguments: HopperArguments, run: Run, tile: Int32) -> Int32:
-    return load_page(arguments.problem, run.table, run.table_width, fast_divmod(tile, arguments.page_tiles)[0])
 
 
 def _announce(config: HopperConfig, smem: Any, state: PipelineState, run: Run) -> None:

@@ -3,7 +3,7 @@
 All of it is a guess at what some block will read: a wrong one costs only time.
 """
 
-from cutlass import Boolean, Int32, cute, range_constexpr
+from cutlass import Boolean, Int32, cute
 
 from ..common.paging import request_row
 from ..common.row_bounds import row_bounds
@@ -13,25 +13,28 @@ from ..primitives.memory import load_per_row, prefetch
 from ..primitives.threads import lane, thread
 from .arguments import TILE, HopperArguments
 from .config import SWIZZLE, HopperConfig
-from .operands import load_page
+from .operands import load_tile_page
+from .schedule import lone_tile
 
 LINE_BYTES = 128
-EARLY_BYTES = 32 << 10  # of keys for each block: about what memory can deliver until the producers' first copies
+EARLY_BYTES = 16 << 10  # of keys for each block: about what memory can deliver until the producers' first copies
 
 
-@cute.jit
+def prefetch_descriptors(arguments: HopperArguments) -> None:
+    """Prefetch the TMA descriptors, and the first lengths. A prefetch is safe while the kernel before still writes."""
+    lens = arguments.problem.bounds.lens.address
+    prefetch(lens, when=lens != 0)
+    prefetch_tensor_map(arguments.key_map)
+    prefetch_tensor_map(arguments.scale_map, when=arguments.problem.keys.scales != 0)
+
+
 def prefetch_inputs(arguments: HopperArguments) -> None:
-    """Prefetch the first lengths and queries, the descriptors and the table's first 1.6 MB. That is safe while they are being written."""
-    table, lens = arguments.problem.table, arguments.problem.bounds.lens.address
-    if thread() < 32:
-        prefetch(lens, when=lens != 0)
-        prefetch_tensor_map(arguments.key_map)
-        prefetch_tensor_map(arguments.scale_map, when=arguments.problem.keys.scales != 0)
-    else:
-        request, line = fast_divmod((thread() - 32) * cute.arch.grid_dim()[0] + cute.arch.block_idx()[0], arguments.table_lines)
-        prefetch(table.address + to_u64(request) * table.stride + to_u64(line * LINE_BYTES), when=request < table.rows)
-        row = arguments.problem.first_row + cute.arch.block_idx()[0]
-        prefetch_query(arguments, row, (thread() == 64) & (row < arguments.problem.bounds.rows))
+    """With warps 1 to 3, prefetch the first queries and the table's first 1.6 MB."""
+    table = arguments.problem.table
+    request, line = fast_divmod((thread() - 32) * cute.arch.grid_dim()[0] + cute.arch.block_idx()[0], arguments.table_lines)
+    prefetch(table.address + to_u64(request) * table.stride + to_u64(line * LINE_BYTES), when=request < table.rows)
+    row = arguments.problem.first_row + cute.arch.block_idx()[0]
+    prefetch_query(arguments, row, (thread() == 64) & (row < arguments.problem.bounds.rows))
 
 
 def prefetch_query(arguments: HopperArguments, row: Int32, when: Boolean) -> None:
@@ -54,11 +57,22 @@ def prefetch_first_tiles(config: HopperConfig, arguments: HopperArguments) -> No
         tile, group = fast_divmod(lane() * schedule.blocks.value + cute.arch.block_idx()[0], arguments.groups)
         span, within = fast_divmod(schedule.first_group + group, schedule.span_groups)
         row = span * schedule.span_rows + within * schedule.group_rows
-        number, tile_in_page = fast_divmod(tile, arguments.page_tiles)
-        page = load_page(problem, *request_row(problem.table, load_per_row(problem.table.requests, row, span)), number)
+        page = load_tile_page(arguments, *request_row(problem.table, load_per_row(problem.table.requests, row, span)), tile)
         start, length = row_bounds(problem.bounds, row)
         length = minimum(length, problem.width)
         if in_range(tile * TILE + (TILE - 1) - start, length) & (length > problem.skip_up_to) & in_range(page, problem.keys.pages):
-            for byte in range_constexpr(0, config.key_bytes, SWIZZLE):
-                prefetch_bulk_tensor(arguments.key_map, [byte, tile_in_page * TILE, page])
-            prefetch_bulk_tensor(arguments.scale_map, [tile_in_page * TILE, page], when=problem.keys.scales != 0)
+            _prefetch_tile(config, arguments, tile, page)
+
+
+@cute.jit
+def prefetch_lone_tiles(config: HopperConfig, arguments: HopperArguments, page: Int32) -> None:
+    """Prefetch the first tiles of a `lone_run`, whose pages the lanes hold, without waiting to learn how many it has."""
+    if (lane() < EARLY_BYTES // (TILE * config.key_bytes)) & in_range(page, arguments.problem.keys.pages):
+        _prefetch_tile(config, arguments, lone_tile(arguments.schedule, lane()), page)
+
+
+def _prefetch_tile(config: HopperConfig, arguments: HopperArguments, tile: Int32, page: Int32) -> None:
+    first_key = fast_divmod(tile, arguments.page_tiles)[1] * TILE
+    for byte in range(0, config.key_bytes, SWIZZLE):
+        prefetch_bulk_tensor(arguments.key_map, [byte, first_key, page])
+    prefetch_bulk_tensor(arguments.scale_map, [first_key, page], when=arguments.problem.keys.scales != 0)

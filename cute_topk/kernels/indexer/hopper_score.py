@@ -20,7 +20,7 @@ from ..primitives.convert import narrow_to_e4m3, unpack
 from ..primitives.memory import cp_async_commit, cp_async_wait, cp_async_zfill, load, load_if, load_words, load_words_if, store
 from ..primitives.mma import fence_proxy_async, smem_descriptor, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
 from ..primitives.threads import bar_sync, lane, shfl, shfl_xor, thread
-from .arguments import TILE, Problem
+from .arguments import TILE, HopperArguments, Problem
 from .config import HEADERS, PASS_COLUMNS, SWIZZLE, WARPGROUP, HopperConfig
 from .operands import finish_score, first_column, load_weight, relu
 
@@ -43,17 +43,27 @@ class _Target(NamedTuple):
     length: Int32
 
 
+def is_lone(config: HopperConfig, arguments: HopperArguments) -> Boolean:
+    """Whether the launch is one `lone_run`."""
+    return Boolean(False) if config.own_rows else arguments.lone != 0
+
+
 @cute.jit
-def score(config: HopperConfig, problem: Problem, smem: Any, warpgroup: Int32, own_warp: Int32) -> None:
+def score(config: HopperConfig, arguments: HopperArguments, smem: Any, warpgroup: Int32, own_warp: Int32) -> None:
     """`turn` counts the tiles up to the warpgroup's next, and carries on from one run into the following."""
     reader, turn = (warpgroup, Int32(0)) if const_expr(config.own_rows) else (Int32(0), warpgroup)
     stage, header_state = PipelineState(turn, Int32(0)), PipelineState(Int32(0), Int32(0))
+    problem, lone = arguments.problem, is_lone(config, arguments)
+    tile_step = where(lone, arguments.schedule.blocks.value, 1)
+    if lone:  # its rows are known without the header
+        _load_query(config, problem, smem, _Header(Int32(0), Int32(0), Int32(0), problem.bounds.rows), reader)
     header = _read_header(config, smem, header_state, reader)
     while header.tiles > 0:
         targets = _read_targets(config, problem, smem, header_state, header, reader)
         if header.rows > 0:
-            weights = _load_query(config, problem, smem, header, reader)
-            turn, stage = _score_run(config, problem, smem, header, targets, weights, reader, own_warp, turn, stage)
+            if ~lone:
+                _load_query(config, problem, smem, header, reader)
+            turn, stage = _score_run(config, problem, smem, header, targets, tile_step, reader, own_warp, turn, stage)
         elif const_expr(config.own_rows):
             for _ in cutlass.range(header.tiles, unroll=1):
                 mbarrier_wait(smem.full + 8 * stage.index, stage.phase)
@@ -91,14 +101,14 @@ def _query_at(config: HopperConfig, smem: Any, reader: Int32) -> Int32:
     return smem.query + reader * (config.columns * config.key_bytes)
 
 
-def _load_query(config: HopperConfig, problem: Problem, smem: Any, header: _Header, reader: Int32) -> list[Float32]:
-    """Put the run's query in shared memory, with the warpgroups that share it. Returns the weights of the lane's pairs."""
+def _load_query(config: HopperConfig, problem: Problem, smem: Any, header: _Header, reader: Int32) -> None:
+    """Put the run's query and weights in shared memory, with the warpgroups that share them."""
     threads = WARPGROUP * config.warpgroups // config.readers
     own, floats = thread() - WARPGROUP * (1 + reader), reader * (4 * config.columns)
     pairs = [first + own for first in range(0, config.columns, threads)]
-    weights = [load_weight(problem, *_row_and_head(config, problem, header, pair)) for pair in pairs]
     bar_sync(1 + reader, threads)  # all products with the query before have ended
     _copy_query(config, problem, smem, header, reader, own, threads)
+    weights = [load_weight(problem, *_row_and_head(config, problem, header, pair)) for pair in pairs]
     for pair, weight in zip(pairs, weights, strict=True):
         store(smem.weights + floats + 4 * pair, weight, when=pair < config.columns)
     cp_async_commit()
@@ -106,8 +116,12 @@ def _load_query(config: HopperConfig, problem: Problem, smem: Any, header: _Head
     fence_proxy_async()
     bar_sync(1 + reader, threads)
 
+
+def _lane_weights(config: HopperConfig, smem: Any, reader: Int32) -> list[Float32]:
+    """The weights of the lane's pairs, times their query's scale if the kernel quantised it."""
+
     def own_quarter(table: Int32) -> list[Float32]:
-        first = table + floats + (lane() & 3) * config.columns
+        first = table + (4 * reader + (lane() & 3)) * config.columns
         return [value for skip in range(0, config.columns, 16) for value in load_words(first + skip, 4, Float32)]
 
     if config.query_kind == config.key_kind:
@@ -156,16 +170,17 @@ def _score_run(
     smem: Any,
     header: _Header,
     targets: list[_Target],
-    weights: list[Float32],
+    tile_step: Int32,
     reader: Int32,
     own_warp: Int32,
     turn: Int32,
     stage: PipelineState,
 ) -> tuple[Int32, PipelineState]:
     step, key = config.warpgroups // config.readers, own_warp * 16 + (lane() >> 2)
+    weights = _lane_weights(config, smem, reader)
     for _ in cutlass.range(turn, header.tiles, step, unroll=1):  # a `while` would be unrolled seven times, and spill
         scores = _score_tile(config, problem, smem, stage, _query_at(config, smem, reader), weights, key)
-        _store_scores(config, targets, scores, (header.first_tile + turn) * TILE + key)
+        _store_scores(config, targets, scores, (header.first_tile + turn * tile_step) * TILE + key)
         turn, stage = turn + step, stage.advance(step, config.stages)
     return turn - header.tiles, stage
 

@@ -4,9 +4,9 @@ import math
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..primitives.arithmetic import fmax_nan, in_range, to_u64, where
+from ..primitives.arithmetic import fast_divmod, fmax_nan, in_range, to_u64, where
 from ..primitives.memory import load_float, load_if
-from .arguments import Problem
+from .arguments import HopperArguments, Problem
 
 
 def load_weight(problem: Problem, row: Int32, head: Int32, exists: Boolean) -> Float32:
@@ -19,6 +19,10 @@ def load_page(problem: Problem, table: Int64, width: Int32, number: Int32) -> In
     """An entry of one request's row of the page table. It may be anything, and is -1 beyond the row."""
     paged = problem.table.address != 0
     return load_if(paged & in_range(number, width), table + to_u64(number) * 4, where(paged, -1, number))
+
+
+def load_tile_page(arguments: HopperArguments, table: Int64, width: Int32, tile: Int32) -> Int32:
+    return load_page(arguments.problem, table, width, fast_divmod(tile, arguments.page_tiles)[0])
 
 
 def relu(problem: Problem, dot: Float32) -> Float32:

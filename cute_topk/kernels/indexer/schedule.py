@@ -143,6 +143,27 @@ def for_each_run(problem: Problem, schedule: Schedule, entries: Int32, visit: Ca
     return state
 
 
+def lone_tile(schedule: Schedule, number: Int32) -> Int32:
+    """The tile that comes at this place in the block's `lone_run`, if the keys reach that far."""
+    return cute.arch.block_idx()[0] + number * schedule.blocks.value
+
+
+@cute.jit
+def lone_run(problem: Problem, schedule: Schedule) -> Run:
+    """The block's share of a launch whose rows are one run that starts at key 0: every tile from its own number on, a grid apart.
+
+    So its pages and its query are known before its length is.
+    """
+    block, row, exists = cute.arch.block_idx()[0], minimum(lane(), problem.bounds.rows - 1), lane() < problem.bounds.rows
+    length = minimum(row_bounds(problem.bounds, row)[1], problem.width)
+    if (block == 0) & exists & (problem.resolved.address != 0):
+        _write_resolved(problem, row, length, Int32(0), Int32(0))
+    length = where(length > problem.skip_up_to, length, 0)
+    every_tile = shift_right(redux(length, "max.s32") + (TILE - 1), TILE_BITS)
+    tiles = fast_divmod(every_tile + schedule.blocks.value - 1 - block, schedule.blocks)[0]
+    return Run(Int32(0), problem.bounds.rows, *request_row(problem.table, Int32(0)), block, tiles, Int32(0), Int32(0), length)
+
+
 def _run_at(problem: Problem, rows: _Rows, first_lane: Int32, skipped: Int32, taken: Int32) -> Run:
     own = (rows.row, rows.run_rows, rows.request, rows.first_tile + skipped, taken)
     first_row, run_rows, request, first_tile, tiles = (shfl(value, first_lane) for value in own)
