@@ -1,8 +1,6 @@
 """`sparse_attention`: check the arguments, and choose a kernel."""
 
-import ctypes
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -188,7 +186,7 @@ def sparse_attention(
         value_dim=shape.value_dim,
         scale=scale,
         softcap=softcap,
-        logit_scale=ctypes.c_float((softcap or scale) / math.log(2)).value,
+        softcap_or_scale=softcap or scale,
         first=described[0],
         second=described[1] if len(described) > 1 else zeros(Source),
         sink=records.floats(sink),

@@ -68,7 +68,7 @@ class Arguments(NamedTuple):
     value_dim: I32
     scale: F32
     softcap: F32  # 0: none
-    logit_scale: F32  # log2(e) times `softcap`, or else `scale`: a main loop has no register to keep that in
+    softcap_or_scale: F32  # chosen by the host, since the wide kernel's main loop has no register to keep the choice in
     query_split: I32  # `dim` if the query is one tensor
     query: HeadTensor
     query_rest: HeadTensor  # the channels from `query_split` on

@@ -29,7 +29,7 @@ class LogitScale(NamedTuple):
 
 
 def logit_scale(arguments: Arguments) -> LogitScale:
-    return LogitScale(arguments.softcap > 0.0, inner=arguments.scale * rcp(arguments.softcap), outer=arguments.logit_scale)
+    return LogitScale(arguments.softcap > 0.0, inner=arguments.scale * rcp(arguments.softcap), outer=arguments.softcap_or_scale * LOG2_E)
 
 
 def apply_softcap(scale: LogitScale, acc_s: list[Float32]) -> list[Float32]:

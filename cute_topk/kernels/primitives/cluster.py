@@ -103,11 +103,6 @@ def cp_async_mbarrier_arrive(barrier: Int32) -> None:
     statement("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
 
 
-def cp_async_mbarrier_arrive_noinc(barrier: Int32) -> None:
-    """Make one of an mbarrier's expected arrivals once all of this thread's earlier `cp_async`s have completed."""
-    statement("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
-
-
 def ld_dsmem(when: Any, address: Int32, otherwise: list[Any]) -> list[Any]:
     """Load 1, 2 or 4 words from an address that `mapa` gave. Unless `when`, return `otherwise` and access nothing."""
     count = len(otherwise)

@@ -65,7 +65,7 @@ class WideConfig(AttentionConfig):
     @property
     def q_register_steps(self) -> int:
         """The number of the query's steps that the score warps keep in registers: the most that does not spill."""
-        return 29
+        return 29 if self.split_kv else 31
 
     @property
     def stage_bytes(self) -> int:

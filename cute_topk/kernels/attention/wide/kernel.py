@@ -20,7 +20,7 @@ from ...common.paging import head_address, row_address
 from ...formats import KINDS
 from ...primitives.arithmetic import divide, exp2, fabs, fma, fmax, mul_rn, where
 from ...primitives.asm import pin
-from ...primitives.cluster import cp_async_mbarrier_arrive_noinc, mbarrier_arrive
+from ...primitives.cluster import mbarrier_arrive
 from ...primitives.convert import pack
 from ...primitives.memory import cp_async_commit, cp_async_wait, cp_async_zfill, load, load_words, store
 from ...primitives.mma import (
@@ -39,7 +39,7 @@ from ..arguments import Arguments, Source
 from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place
 from ..softmax import LARGE_LOGIT, LogitScale, apply_softcap, logit_scale, output_scale, reduce_quad, store_lse, store_max
 from . import pipeline
-from .config import CHUNK, CHUNK_BYTES, Q_STEP_BYTES, STAGE_HEADER, STEP, TILE, WideConfig
+from .config import CHUNK, CHUNK_BYTES, Q_STEP_BYTES, STAGE_HEADER, STEP, TILE, VALUE_DIM, WideConfig
 from .epilogue import CHANNELS, apply_gate, find_smem_o, merge_splits, store_o_to_smem, store_output
 from .pipeline import EMPTY, FULL, P_FULL, PipelineState, WorkTile, acc_scales_at, advance, p_at, rows_at, stage_header, swizzled
 
@@ -91,7 +91,7 @@ class Cursor(NamedTuple):
 def gather(config: WideConfig, arguments: Arguments, warp: Int32) -> None:
     """Fill every fourth stage of the ring. Lane l finds the address of the stage's row l.
 
-    A warp has four tiles' time for each of its stages, so it can afford to wait for an index and then for a page.
+    A warp has four tiles' time for each of its stages, so it can afford to wait for an index, then for a page, and then for the rows.
     """
     cursor = Cursor(pipeline.initial_state()._replace(stage=warp), warp)
     for wave in range(pipeline.count_work_tiles(config, arguments)):
@@ -103,8 +103,6 @@ def gather(config: WideConfig, arguments: Arguments, warp: Int32) -> None:
     if cursor.offset < 2:  # the q stages for the last work tile's output
         pipeline.wait(config, cursor.state, EMPTY)
         commit_stage(config, cursor.state, Int32(0))
-    cp_async_commit()
-    cp_async_wait()
 
 
 def tiles_per_block(config: WideConfig, entries: Entries) -> Int32:
@@ -127,17 +125,28 @@ def gather_query(config: WideConfig, arguments: Arguments, work: WorkTile, curso
         head = work.first_head + cursor.offset * TILE + lane()
         present = ballot(head < arguments.heads)
         pipeline.wait(config, cursor.state, EMPTY)
-        copy_rows(config, cursor.state, head_address(arguments.query, work.token, head), present, 0, arguments.query_split)
-        if arguments.query_split < config.dim:
-            copy_rows(
-                config, cursor.state, head_address(arguments.query_rest, work.token, head), present, arguments.query_split, config.dim
-            )
+        copy = functools.partial(copy_query, config, arguments, cursor.state, work.token, head, present)
+        if arguments.query_split == config.dim:  # the usual splits get code without predicates, which make a prefill 4% slower
+            copy(config.dim)
+        elif const_expr(config.dim > VALUE_DIM) and arguments.query_split == VALUE_DIM:
+            copy(VALUE_DIM)
+        else:
+            copy(arguments.query_split)
         tiles = tiles_per_block(config, find_entries(arguments.first, work.token))
         if const_expr(config.sources > 1):
             tiles += tiles_per_block(config, find_entries(arguments.second, work.token))
         commit_stage(config, cursor.state, tiles)
         cursor = advance_cursor(cursor)
     return Cursor(cursor.state, cursor.offset - 2)
+
+
+def copy_query(
+    config: WideConfig, arguments: Arguments, state: PipelineState, token: Int32, head: Int32, present: Int32, split: Any
+) -> None:
+    """Copy 32 heads from the query's one or two tensors. A `split` that is not known at compile time is less than `dim`."""
+    copy_rows(config, state, head_address(arguments.query, token, head), present, 0, split)
+    if not isinstance(split, int) or split < config.dim:
+        copy_rows(config, state, head_address(arguments.query_rest, token, head), present, split, config.dim)
 
 
 @cute.jit
@@ -186,11 +195,13 @@ def copy_chunks(config: WideConfig, target: Int32, source: Int64, present: Boole
 
 
 def commit_stage(config: WideConfig, state: PipelineState, info: Int32) -> None:
-    """Write the header's `info` and arrive at FULL. The copies arrive there by themselves, so the warp goes on to its next indices."""
+    """Write the header's `info`, wait for the copies, and arrive at FULL. The fence lets wgmma read what they wrote."""
     header = stage_header(config, state)
     store(header + STAGE_HEADER.info, info, when=lane() == 0)
-    mbarrier_arrive(header + FULL, when=lane() == 0)
-    cp_async_mbarrier_arrive_noinc(header + FULL)
+    cp_async_commit()
+    cp_async_wait()
+    fence_proxy_async()
+    mbarrier_arrive(header + FULL)
 
 
 # The score warps
@@ -223,7 +234,7 @@ def score(config: WideConfig, arguments: Arguments, warp: Int32) -> None:
         store(lane_max_at(config, q_stages), LOWEST, LOWEST, when=wants_max)
         if tiles > 0:
             pipeline.arrive(config, previous, P_FULL)
-            wait_for_rows(config, advance(previous))
+            pipeline.wait(config, advance(previous), FULL)
         for tile in range(tiles):
             softmax = score_tile(config, scale, wants_max, query, softmax, previous, tile > 0, warp)
             previous = advance(previous)
@@ -268,15 +279,9 @@ def score_tile(
     state = advance(previous)
     acc_s = start_qk_gemm(config, query, state, previous, holds_p)
     present = load(stage_header(config, state) + STAGE_HEADER.info)
-    wait_for_rows(config, advance(state))
+    pipeline.wait(config, advance(state), FULL)
     wgmma_wait()
     return online_softmax(config, scale, wants_max, softmax, pin(acc_s), present, state, warp)
-
-
-def wait_for_rows(config: WideConfig, state: PipelineState) -> None:
-    """Wait until wgmma may read a stage. The fence is on behalf of the gather warps, which do not wait for their copies."""
-    pipeline.wait(config, state, FULL)
-    fence_proxy_async()
 
 
 def start_qk_gemm(config: WideConfig, query: Query, state: PipelineState, previous: PipelineState, holds_p: Boolean) -> list[Float32]:

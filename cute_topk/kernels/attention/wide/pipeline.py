@@ -24,7 +24,7 @@ from .config import CHUNK, CHUNK_BYTES, HEADS, STAGE_HEADER, STAGES, WideConfig
 
 FULL, P_FULL, EMPTY = STAGE_HEADER.full, STAGE_HEADER.p_full, STAGE_HEADER.empty
 ARRIVALS = {
-    FULL: 33,  # each lane's copies, and the store of `info`
+    FULL: 32,  # the lanes of one gather warp
     P_FULL: 4,  # the score warps
     EMPTY: 8,  # the value warps
 }
