@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from cute_topk.integrations.transformers import dense, minimax, step
+from cute_topk.integrations.transformers import dense, minimax, rope, step
 
 from .tiny_transformers import (
     MAIN_MODELS,
@@ -54,7 +54,21 @@ def test_a_long_prompt_without_a_cache_is_taken_in_chunks(model_type, device, mo
     monkeypatch.setattr(step, "CHUNK_TOKENS", 3 * 20)
     monkeypatch.setattr(dense, "MASK_TOKENS", 3 * 10)
     monkeypatch.setattr(minimax, "MOST_SCORES", 3 * 8 * 2 * 41)
+    monkeypatch.setattr(rope, "LEAST_HEADS", 2)
+    monkeypatch.setattr(rope, "LEAST_ROWS", 3 * 20)
     check_forward(stock(model_type), device, "anywhere", use_cache=False)
+
+
+@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"])
+@pytest.mark.parametrize("angle_batch", [1, 2])
+def test_rope_as_a_matrix_product_rounds_once(name, angle_batch, device, monkeypatch):
+    monkeypatch.setattr(rope, "LEAST_ROWS", 1)
+    function = getattr(transformers.models.deepseek_v32.modeling_deepseek_v32, name)
+    x = torch.randn(2, 5, 32, 192, dtype=torch.bfloat16, device=device)[..., 128:]
+    angles = (7 * torch.rand(angle_batch, 5, 32, device=device)).repeat(1, 1, 2)
+    cos, sin = angles.cos().bfloat16(), angles.sin().bfloat16()
+    expected = function(x.float(), x.float(), cos.float(), sin.float(), unsqueeze_dim=2)[0]
+    torch.testing.assert_close(rope.rotate(function, x, cos, sin).float(), expected, rtol=2**-8, atol=1e-6)
 
 
 @each_main_model

@@ -14,6 +14,7 @@ from ...jit import Signature
 from ...ops.attention import sparse_attention
 from ...sources import KVCache
 from .replacement import Replacement
+from .rope import rotate
 
 Angles = tuple[Tensor, Tensor]  # RoPE's cos and sin, `[batch or 1, tokens, channels]`
 
@@ -86,7 +87,7 @@ class Attention(Replacement):
         if x.shape[3] == 0:
             return x
         cos, sin = angles
-        return self.modeling.apply_rotary_pos_emb_interleave(x, x[:, :, :0], cos[:, chunk], sin[:, chunk], unsqueeze_dim=2)[0].to(x.dtype)
+        return rotate(self.modeling.apply_rotary_pos_emb_interleave, x, cos[:, chunk], sin[:, chunk]).to(x.dtype)
 
     def normalise(self, latents: Tensor, rope_keys: Tensor) -> tuple[Tensor, Tensor]:
         return self.module.kv_a_layernorm(latents), rope_keys

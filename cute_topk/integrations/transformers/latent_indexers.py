@@ -10,6 +10,7 @@ from ... import signatures
 from ...jit import Signature
 from .latent import Angles
 from .replacement import Replacement
+from .rope import rotate
 from .step import Step
 
 
@@ -73,7 +74,7 @@ class Indexer(Replacement):
 
     def rotate(self, x: Tensor, angles: Angles, chunk: slice) -> Tensor:
         cos, sin = angles
-        return getattr(self.modeling, self.rope_function)(x, x[:, :, :0], cos[:, chunk], sin[:, chunk], unsqueeze_dim=2)[0]
+        return rotate(getattr(self.modeling, self.rope_function), x, cos[:, chunk], sin[:, chunk])
 
     def ranks(self, step: Step, chunk: slice, chosen: Tensor) -> Tensor:
         """The ranks of the tokens that the chosen keys stand for."""
