@@ -10,6 +10,7 @@ import functools
 import gc
 import itertools
 import math
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -138,6 +139,7 @@ def main() -> None:
         parser.error("sizes must be positive, and --prompt at most --context")
 
     warnings.filterwarnings("ignore", module="torch.profiler")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler of PyTorch 2.14 logs each start and stop
     torch.manual_seed(0)
     fields: Any = SMALL if device.type == "cuda" else SMALL | NARROW
     with device:
