@@ -158,7 +158,7 @@ def test_an_upgraded_package_keeps_its_kernels_and_loads_none_from_a_newer_proce
         from cute_topk import jit
         from cute_topk.kernels.contract import LIMITS, Device
 
-        jit.driver.load_kernel = lambda *_: None
+        jit.driver.load_kernel = lambda *_: (None, [(0, 8), (8, 4)])  # the tiny kernel's parameters
         jit.library._held[Add((2,))._variants(LIMITS["sm_80"])[0], "sm_80"] = b""
         device = Device(0, "A100", "sm_80", LIMITS["sm_80"], 108, ((1, 108),))
         {upgrade("kernels/contract.py")}

@@ -86,8 +86,8 @@ def test_warmup_loads_in_order_prepares_once_and_repeats_for_nothing(a100):
 
 @pytest.mark.compiles
 def test_a_second_gpu_loads_what_the_process_holds(a100, cache_folder, monkeypatch):
-    loaded_on = []
-    monkeypatch.setattr(driver, "load_kernel", lambda index, *_: loaded_on.append(index))
+    loaded_on, load = [], driver.load_kernel
+    monkeypatch.setattr(driver, "load_kernel", lambda index, *rest: loaded_on.append(index) or load(index, *rest))
     library.warm_device([Add()], a100)
     shutil.rmtree(cache_folder)
     report = library.warm_device([Add()], dataclasses.replace(a100, index=1))
