@@ -13,7 +13,6 @@ import torch
 
 from cute_topk.jit import architectures, cache, library
 from cute_topk.jit.key import kernel_key
-from cute_topk.jit.toolchain import toolchain
 from cute_topk.kernels.attention.decode import config as decode
 from cute_topk.kernels.attention.decode.tuning import Registers
 from cute_topk.kernels.contract import LIMITS
@@ -70,11 +69,7 @@ def faults(configs, folder):
 def test_tuned_kernels_neither_spill_nor_serialise(model, tmp_path):
     configs = [config for config in TUNED[model]._variants(LIMITS[ARCH]) if ".general." not in config.program]
     assert configs
-    found = {config: wrong for config, wrong in faults(configs, tmp_path).items() if wrong}
-    only_widest_spills = [(getattr(config, "heads", None), wrong) for config, wrong in found.items()] == [(64, {"spilled"})]
-    if model == "v4" and only_widest_spills and not toolchain().startswith("4.8."):
-        pytest.xfail("no share of registers suits this kernel under both DSL 4.8 and 4.9, and it is tuned for 4.8")
-    assert found == {}
+    assert {config: wrong for config, wrong in faults(configs, tmp_path).items() if wrong} == {}
 
 
 def test_a_kernel_short_of_registers_is_caught(tmp_path):

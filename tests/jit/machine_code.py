@@ -20,6 +20,7 @@ from .representatives import served_by
 
 SIZED_ATTRIBUTE = 4  # in `.nv.info`, the form of an attribute whose length follows; the others take four bytes
 EIATTR_KPARAM_INFO, EIATTR_REGCOUNT, EIATTR_KPARAM_INFO_V2 = 0x17, 0x2F, 0x45
+TARGET_AT, ARCH_SPECIFIC = 44, 1 << 20  # in the container's header, the GPU's number and, 12 bytes on, flags
 
 
 class MachineCode(NamedTuple):
@@ -31,6 +32,12 @@ class MachineCode(NamedTuple):
 def cubin(config, arch):
     code = Cache().read(kernel_key(config, arch))
     return code[code.index(b"\x7fELF") :]  # it follows the container's header
+
+
+def target(config, arch):
+    """The architecture that a cached kernel's container names to the driver."""
+    number, flags = struct.unpack_from("<I8xQ", Cache().read(kernel_key(config, arch)), TARGET_AT)
+    return f"sm_{number}{'a' if flags & ARCH_SPECIFIC else ''}"
 
 
 def attributes(section):

@@ -4,8 +4,6 @@ import pytest
 
 import cute_topk
 from cute_topk import signatures
-from cute_topk.jit import cache
-from cute_topk.jit.key import kernel_key
 from cute_topk.jit.launching import check_parameters
 from cute_topk.kernels.contract import LIMITS
 
@@ -40,5 +38,5 @@ def test_kernels_compile(arch):
     report = cute_topk.warmup(*served, arch=arch)
     assert report.compiled + report.loaded == len(configs)
     for config in configs:
-        assert f"-arch {arch} ".encode() in cache.Cache().read(kernel_key(config, arch))  # ptxas notes its options there
+        assert machine_code.target(config, arch) == arch
         check_parameters(config, machine_code.read(config, arch).parameters)
