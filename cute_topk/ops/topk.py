@@ -145,16 +145,18 @@ def checked_outputs(rows: Tensor, dtype: torch.dtype, k: int, fill: Any, out: An
     )
 
 
-def topk_call(signature: TopK, device: Device, problem: Problem, choice: config.Choice | None = None) -> KernelCall:
+def topk_call(
+    signature: TopK, device: Device, problem: Problem, choice: config.Choice | None = None, bounds_ready: bool = False
+) -> KernelCall:
     """The launch for a checked problem. A benchmark may make the `choice` of kernel and grid itself."""
     rows, width = problem.bounds.rows, problem.bounds.width
     choice = choice or config.choose(signature._variants(device.limits), device, rows, width, signature.k, workspace.MOST_LIST_BYTES)
-    arguments = Arguments(problem, *_shortcuts(problem), choice.work_limits, seed=0, headers=0, lists=0, trace=0)._replace(**_overrides)
-    wrap = partial(_with_seed_and_workspace, device, rows, choice.list_bytes)
-    return KernelCall(signature, choice.config, choice.grid, arguments, choice.cluster, wrap)
+    arguments = Arguments(problem, int(bounds_ready), *_shortcuts(problem), choice.work_limits, seed=0, headers=0, lists=0, trace=0)
+    wrap = partial(_with_seed_and_workspace, device, choice.headers(rows), choice.list_bytes)
+    return KernelCall(signature, choice.config, choice.grid, arguments._replace(**_overrides), choice.cluster, wrap)
 
 
-def _with_seed_and_workspace(device: Device, rows: int, list_bytes: int, kernel: jit.Kernel, launch: jit.Launch) -> jit.Launch:
+def _with_seed_and_workspace(device: Device, header_count: int, list_bytes: int, kernel: jit.Kernel, launch: jit.Launch) -> jit.Launch:
     (words, start), reseeds = launch, "seed" not in _overrides
     seed, headers, lists = (kernel.word_of[name] for name in ("seed", "headers", "lists"))
 
@@ -162,7 +164,7 @@ def _with_seed_and_workspace(device: Device, rows: int, list_bytes: int, kernel:
         if reseeds:
             words[seed] = _random_bits(30)
         if list_bytes:
-            words[headers], words[lists], _held = workspace.acquire(device, rows, list_bytes)
+            words[headers], words[lists], _held = workspace.acquire(device, header_count, list_bytes)
         start()
 
     return jit.Launch(words, start_afresh)

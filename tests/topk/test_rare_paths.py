@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from bench.adversary import SEED, attacked
-from cute_topk import jit
+from bench.scores import make_scores
+from cute_topk import indexer_topk, jit
 from cute_topk.kernels.topk.config import Event
 from cute_topk.ops.topk import overriding
 
 from .oracle import integers, select
-from .scores import scores
+from .scores import misplaced, scores
 
 K = 2048
 KERNELS = [(torch.float32, None), (torch.bfloat16, "index"), (torch.float16, "value")]
@@ -26,12 +27,17 @@ LAUNCHES = {
 each_launch = pytest.mark.parametrize("launch", LAUNCHES)
 
 
-def events(logits, launch, k=K, seed=SEED, **options):
+def traced(logits, lens, k=K, seed=SEED, **options):
     """Checks the selection, and returns the rare paths that it took."""
     trace = torch.zeros(1, dtype=torch.int32, device=logits.device)
-    with jit.pretend(**LAUNCHES[launch][2]), overriding(seed=seed, trace=trace.data_ptr()):
-        select(logits, integers([logits.shape[1]] * len(logits), logits.device), k, **options)
-    taken = Event(trace.item())
+    with overriding(seed=seed, trace=trace.data_ptr()):
+        select(logits, lens, k, **options)
+    return Event(trace.item())
+
+
+def events(logits, launch, k=K, seed=SEED, **options):
+    with jit.pretend(**LAUNCHES[launch][2]):
+        taken = traced(logits, integers([logits.shape[1]] * len(logits), logits.device), k, seed, **options)
     assert (Event.SPLIT in taken) == (launch == "split")
     return taken & ~Event.SPLIT
 
@@ -98,3 +104,49 @@ def test_a_plateau_is_cut_by_position(gpu, launch):
 @each_launch
 def test_scores_too_close_for_the_bins_are_narrowed(gpu, launch):
     assert Event.NARROWED_SAMPLE | Event.NARROWED in events(rows_for(launch, gpu, "narrow"), launch)
+
+
+@pytest.mark.parametrize("kind", ["forced", "heavy_tails", "mostly_zero", "mostly_masked"])
+@pytest.mark.parametrize(("length", "offset"), [(8192, 0), (7001, 3)])
+@pytest.mark.parametrize("rows", [3, 270])
+def test_outliers_and_plateaus_cost_a_short_row_one_more_histogram(gpu, kind, length, offset, rows):
+    lens = integers([length] * rows, gpu)
+    torch.manual_seed(0)
+    assert traced(misplaced(make_scores(kind, lens, length), offset, 1), lens) == Event.REBINNED
+
+
+@each_kernel
+@pytest.mark.parametrize("k", [1, 1000, 4096])
+@pytest.mark.parametrize("mask", [0.0, -0.0, -1e9, -math.inf, math.inf, math.nan])
+def test_a_short_row_with_a_plateau_anywhere(gpu, dtype, order, k, mask):
+    """Each row masks a larger share of its scores, so the last winner passes from above the plateau to within or below it."""
+    logits = scores(40, 4200, gpu)
+    logits.masked_fill_(torch.rand_like(logits) < torch.linspace(0, 1, 40, device=gpu)[:, None], mask)
+    select(misplaced(logits.to(dtype), 1, 3), integers(list(range(4161, 4201)), gpu), k, order=order)
+
+
+@pytest.mark.parametrize("launch", ["cluster", "pair"])
+@pytest.mark.parametrize("mean", [0, -1.4, 5])
+def test_outliers_in_the_sample_cost_one_more_histogram(gpu, launch, mean):
+    """Zero is an edge even of the widest bins. If few scores lie above it, the bound's bin is too wide without being crowded."""
+    logits = rows_for(launch, gpu) + mean
+    logits[:, -logits.shape[1] // 128 :][:, ::2] = 1e9
+    taken = events(logits, launch, k=4096)
+    assert Event.REBINNED in taken and not taken & (Event.NARROWED_SAMPLE | Event.LIST_FULL | Event.TOO_FEW_SURVIVORS)
+
+
+@each_kernel
+@pytest.mark.parametrize("rows", [16, 24, 25, 700])
+def test_helpers_take_the_long_rows_of_a_batch_that_leaves_no_block_spare(gpu, dtype, order, rows):
+    width = 3_000_000 if rows > 100 else 400_000
+    logits, lens = scores(1, width + rows, gpu, dtype=dtype)[0].as_strided((rows, width), (1, 1)), [row * 97 % 6000 for row in range(rows)]
+    lens[0], lens[5], lens[-1] = width // 2, width, width - 1
+    with jit.pretend(sm_count=8 if rows < 100 else 32):
+        trace = torch.zeros(1, dtype=torch.int32, device=gpu)
+        with overriding(trace=trace.data_ptr()):
+            out = indexer_topk(logits, integers(lens, gpu), K, order=order)
+    assert Event.SPLIT in Event(trace.item())
+    for row, length in enumerate(lens):
+        chosen = out[row][out[row] >= 0].long()
+        assert len(chosen.unique()) == min(length, K) and (chosen < length).all()
+        assert torch.equal(logits[row, chosen].sort(descending=True).values, logits[row, :length].topk(min(length, K)).values)

@@ -118,7 +118,7 @@ def test_split_rows_fit_the_workspace(sm_count, k):
     limits = LIMITS["sm_90a"]
     device = Device(0, "any", "sm_90a", limits, sm_count, ((16, 7), (2, sm_count // 2), (1, sm_count)))
     configs = config.variants("float32", k, None, limits)
-    for rows in range(1, 600):
+    for rows in (*range(1, 600), 4096):
         choice = config.choose(configs, device, rows, 1 << 20, k, workspace.MOST_LIST_BYTES)
         assert choice.blocks >= rows * choice.cluster and choice.list_bytes <= workspace.MOST_LIST_BYTES
-        assert choice.list_bytes > 0 if rows <= 200 else not choice.list_bytes or rows <= workspace.MOST_ROWS
+        assert choice.list_bytes > 0 and choice.headers(rows) <= workspace.MOST_HEADERS

@@ -59,6 +59,10 @@ def pdl_wait() -> None:
     cute.arch.griddepcontrol_wait()
 
 
+def pdl_wait_if(when: Any) -> None:
+    statement("griddepcontrol.wait;", when=when)
+
+
 def pdl_trigger() -> None:
     """Allow the next kernel to start, if it was launched with PDL."""
     cute.arch.griddepcontrol_launch_dependents()

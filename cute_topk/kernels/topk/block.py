@@ -15,7 +15,7 @@ from .config import CLUSTER_BINS, PHASES, Arguments, Event, TopKConfig
 
 _MAGIC = 1.5 * 2**23  # float32 steps by one on either side of this, so adding it leaves an integer in the low bits
 _MAGIC_BITS = 0x4B400000
-_HUGE = 2.0**100  # scores beyond this are masks or accidents, and must not stretch the bins
+HUGE = 2.0**100  # scores beyond this are masks or accidents, and must not stretch the bins
 _HUGE_BITS = 0x71800000
 _MIN_RELATIVE_WIDTH = 2.0**-11  # of a bin to its edges: even after `refined`, the edges are small multiples of the width
 _EXPONENT_ONE = 1 << 23  # the lowest bit of a float32's exponent
@@ -69,7 +69,7 @@ class Binning(NamedTuple):
     @staticmethod
     def covering(low: Float32, high: Float32, last_bin: int) -> "Binning":
         """Return the narrowest bins that put `low` in the last bin and `high` below bin 0."""
-        min_width = fmax(fabs(low) * _MIN_RELATIVE_WIDTH, 1 / _HUGE)
+        min_width = fmax(fabs(low) * _MIN_RELATIVE_WIDTH, 1 / HUGE)
         width = fmax((high - low) * (1 / (last_bin - 2)), min_width)
         power_of_two = (as_bits(width) + (_EXPONENT_ONE - 1)) & 0x7F800000
         return Binning._from_width(low, power_of_two, last_bin)
@@ -129,19 +129,21 @@ def block_scan(block: Block, value: Int32) -> Int32:
     return in_warp + redux(load_if(lane() < warp(), block.smem.warp_sums + lane() * 4, 0), "add.s32")
 
 
-def block_min_max(block: Block, least: Float32, greatest: Float32, warps: int) -> tuple[Float32, Float32]:
+def block_min_max(block: Block, least: Float32, greatest: Float32, warps: int, inner: bool = False) -> tuple[Float32, Float32]:
     """Return the minimum of `least` and the maximum of `greatest` over the first `warps` warps.
 
-    NaNs and magnitudes from _HUGE up are ignored. It includes a barrier.
+    With `inner`, return the greatest of the warps' minima and the least of their maxima, which a few outliers do not move.
+    NaNs and magnitudes from HUGE up are ignored. It includes a barrier.
     """
 
     def sortable(bits: Int32) -> Int32:
         """Map a float's bits to an integer that sorts as the float does, or back."""
         return bits ^ ((bits >> 31) & INT_MAX)
 
-    low = where(fabs(least) < _HUGE, sortable(as_bits(least)), _HUGE_BITS)
-    high = where(fabs(greatest) < _HUGE, sortable(as_bits(greatest)), ~_HUGE_BITS)
+    low = where(fabs(least) < HUGE, sortable(as_bits(least)), _HUGE_BITS)
+    high = where(fabs(greatest) < HUGE, sortable(as_bits(greatest)), ~_HUGE_BITS)
     store(block.smem.warp_scores + warp() * 8, redux(low, "min.s32"), redux(high, "max.s32"), when=lane() == 0)
     sync_block()
     low, high = load_words(block.smem.warp_scores + minimum(lane(), warps - 1) * 8, 2)
-    return as_float(sortable(redux(low, "min.s32"))), as_float(sortable(redux(high, "max.s32")))
+    for_low, for_high = ("max.s32", "min.s32") if inner else ("min.s32", "max.s32")
+    return as_float(sortable(redux(low, for_low))), as_float(sortable(redux(high, for_high)))

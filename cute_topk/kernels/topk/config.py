@@ -5,7 +5,7 @@ This module imports no compiler. The terms in the comments are defined at the to
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, IntFlag
 from itertools import product
 from typing import NamedTuple
@@ -23,6 +23,7 @@ HEADROOM = 1024  # a list must hold this many entries more than k, or trimming i
 RESIDENT_CHUNK = 512  # scores of a resident row that a warp takes at once: 8K are one chunk for each of 16 warps
 LEN_UNIT = 1024  # the scheduler counts scores in these units, which keeps the sum over all rows within 32 bits
 _ONE_BLOCK_ROWS_PER_SM = 2 / 3  # with more rows, one block an SM leaves too few spare blocks to even out mixed lengths
+_LEAST_SPARE_SHARE = 1 / 40  # of a wave's blocks; with fewer to spare, helpers are added beyond the wave
 
 LARGEST_CLUSTER = 16
 CLUSTER_BINS = 128  # few, because a cluster's histograms cross its network at about 15 bytes a cycle
@@ -71,6 +72,7 @@ class Event(IntFlag):
     TOO_FEW_SURVIVORS = 16  # the lower bound was too high, so the row was read again
     NARROWED = 32  # one histogram was not enough to find the threshold
     NARROWED_SAMPLE = 64  # one histogram was not enough to find the lower bound
+    REBINNED = 128  # a resident row, or a sample, was counted again into bins that outliers do not stretch
 
 
 class Outputs(NamedTuple):
@@ -109,18 +111,20 @@ class WorkLimits(NamedTuple):
     split_len: I32  # rows are split if the longest exceeds this plus `split_slope` times the total length
     split_slope: F32
     split_rate: F32  # the most blocks that a split row gets for each LEN_UNIT scores
+    helpers: I32  # blocks at the start of the grid that have no row of their own; 0: any block may go to any row
 
 
 class Arguments(NamedTuple):
     """`Arguments` are the kernel's parameters, in order."""
 
     problem: Problem
+    bounds_ready: I32  # 1 if the kernel before does not write `problem.bounds`, and lets this one start only after its own `pdl_wait`
     plain_lens_step: I32  # the stride of `lens` in bytes, if it is int32 and each entry is simply a row's length; else 0
     output_form: I32  # an OutputForm
     work_limits: WorkLimits
     seed: I64  # of the sample; only the low 32 bits are used
-    headers: Address  # in the workspace: 8 bytes a row, zero before and after each launch
-    lists: Address  # in the workspace: `split_quota` entries for each block
+    headers: Address  # in the workspace: 8 bytes for each of `Choice.headers`, zero before and after each launch
+    lists: Address  # in the workspace: `split_quota` entries for each block of a split row
     trace: Address  # 0, or one word of Events followed by a clock reading for each block and each of PHASES
 
 
@@ -140,6 +144,7 @@ class TopKConfig(KernelConfig):
     vectors: int  # 16-byte vectors that a thread takes from each chunk
     stages: int  # chunks that a warp has in flight
     capacity: int  # entries in the list; 0 in the kernel for large k, which has no list
+    has_helpers: bool = True  # see `WorkLimits.helpers`. A kernel that gets only few rows is faster without that code
     timed: bool = False  # writes the clock to the trace after each phase
 
     @property
@@ -192,8 +197,8 @@ class TopKConfig(KernelConfig):
         return SmemLayout(
             counters=16,  # four words, which `Block` names
             # One thread writes each of the next three, and the block reads it after a barrier.
-            split=32,  # under a split: the block's row, part and parts; from byte 16, the results of its two global atomics
-            sample_result=48,  # see `sample._count_samples`
+            split=32,  # under a split: the block's row, part, parts and first list; then the results of its two global atomics
+            sample_result=48,  # see `sample._count_sample`
             result=32,  # the threshold bin and its counts
             mbarriers=32,  # one for each receive buffer, one for the finalists and one for the gathered winners
             # Reductions over the block have a slot for each warp.
@@ -220,8 +225,9 @@ def variants(dtype: str, k: int, order: str | None, limits: Limits, tiers: tunin
     """List a signature's kernels: one for each tier that fits the architecture, or a single one for large k."""
     sampled = k <= LARGEST_SAMPLED_K
     tiers = tiers or tuning.table(limits.arch)
-    configs = (_fit_tier(dtype, order, sampled, tier, limits) for tier in (tiers if sampled else tiers[:1]))
-    return tuple(config for config in configs if config is not None)
+    fitted = (_fit_tier(dtype, order, sampled, tier, limits) for tier in (tiers if sampled else tiers[:1]))
+    configs = tuple(config for config in fitted if config is not None)
+    return (replace(configs[0], has_helpers=False), *configs[1:]) if len(configs) > 1 else configs
 
 
 @functools.cache  # every new plan asks, and the search takes milliseconds on a GPU with little shared memory
@@ -266,7 +272,11 @@ class Choice(NamedTuple):
     @property
     def list_bytes(self) -> int:
         """Return how much workspace the lists of split rows need."""
-        return self.blocks * self.work_limits.split_quota * ENTRY_BYTES
+        return (2 * self.work_limits.helpers or self.blocks) * self.work_limits.split_quota * ENTRY_BYTES
+
+    def headers(self, rows: int) -> int:
+        """Return how many headers they need: one for each row, or with helpers one for each list."""
+        return 2 * self.work_limits.helpers or rows
 
 
 def choose(
@@ -275,7 +285,7 @@ def choose(
     """Choose the first kernel that runs all rows in one wave, and the largest clusters that still do.
 
     If splitting rows could pay, the grid is a whole wave, and the kernel decides from the lengths whether to use the
-    spare blocks. `list_room` is the most workspace that their lists may take, in bytes.
+    spare blocks. More rows than that get helpers. `list_room` is the most workspace that the lists may take, in bytes.
     """
     in_one_wave = (each for each in configs if rows <= device.sm_count * (each.per_sm if each.per_sm > 1 else _ONE_BLOCK_ROWS_PER_SM))
     config = next(in_one_wave, configs[:2][-1])
@@ -295,9 +305,16 @@ def choose(
         split_slope=cluster / min(tier.saturating_blocks, blocks),
         split_rate=LEN_UNIT * config.score_bytes / tier.min_split_bytes,
     )
-    has_spare_blocks = rows * cluster <= blocks and rows < blocks
-    if config.capacity and has_spare_blocks and rows <= config.threads and width > split.split_len:
-        return Choice(config, blocks, cluster, split)
+    if rows * cluster <= blocks and rows <= min(blocks * (1 - _LEAST_SPARE_SHARE), config.threads):
+        if config.capacity and width > split.split_len:
+            return Choice(config, blocks, cluster, split)
+    elif config.has_helpers and cluster == 1 and rows <= config.capacity and rows * width < LEN_UNIT << 31:
+        helpers = min(max(wave - rows, device.sm_count // 2, 1), list_room // (2 * quota * ENTRY_BYTES))
+        split_len = split.split_len * (wave + rows) // wave  # each wave of other rows hides more of a long one
+        if helpers and width > split_len:
+            return Choice(
+                config, helpers + rows, 1, split._replace(helpers=helpers, split_len=split_len, split_slope=1 / tier.saturating_blocks)
+            )
     return Choice(config, cluster * rows, cluster, unsplit)
 
 
@@ -320,4 +337,5 @@ def _unsplit_limits(config: TopKConfig, tier: tuning.Tier, k: int) -> WorkLimits
         split_len=2**31 - 1,
         split_slope=0.0,
         split_rate=0.0,
+        helpers=0,
     )

@@ -22,6 +22,7 @@ from ..primitives.memory import (
     cp_async_wait,
     cp_async_zfill,
     load,
+    load_if,
     load_words,
     store,
 )
@@ -29,7 +30,7 @@ from ..primitives.threads import sync_block, thread, warp
 from .block import Block
 from .cluster import RowCluster
 from .config import ENTRY_BYTES, MAX_FINALISTS, Event
-from .schedule import RowWork
+from .schedule import FIRST_LIST, RowWork
 from .scores import NAN_KEY, comparand_above, key_part, mask_greater, position_part
 from .stream import LIST_BATCH_SIZE, Chunks, Cursor, ListBatch, Ring, Survivors
 from .threshold import KeyRange, narrow
@@ -233,11 +234,11 @@ def header_address(block: Block, work: RowWork) -> Int64:
 
     The low word counts the entries of the row's merged list, and the high word the blocks that have added theirs.
     """
-    return block.headers + Int64(work.row * 8)
+    return block.headers + Int64(load_if(block.work_limits.helpers != 0, block.smem.split + FIRST_LIST, work.row) * 8)
 
 
-def _merged_list_address(block: Block, work: RowWork) -> Int64:
-    return block.lists + Int64((block.index - work.part) * block.work_limits.split_quota * ENTRY_BYTES)
+def _merged_list_address(block: Block) -> Int64:
+    return block.lists + Int64(load(block.smem.split + FIRST_LIST) * block.work_limits.split_quota * ENTRY_BYTES)
 
 
 @cute.jit
@@ -248,20 +249,20 @@ def merge_lists(block: Block, work: RowWork, count: Int32) -> tuple[Boolean, Int
     header for the next launch, and reads as much of the merged list as fits into its own.
     """
     first, _ = _add_to_header(block, work, join_words(count, 0), "relaxed", block.smem.split + 16)
+    merged = _merged_list_address(block)
     for i in cutlass.range(thread(), count, block.threads, unroll=1):
-        target = _merged_list_address(block, work) + Int64((first + i) * ENTRY_BYTES)
-        store(target, *load_words(block.smem.list + i * ENTRY_BYTES, 2))
+        store(merged + Int64((first + i) * ENTRY_BYTES), *load_words(block.smem.list + i * ENTRY_BYTES, 2))
     sync_block()
     total, arrived = _add_to_header(block, work, join_words(0, 1), "acq_rel", block.smem.split + 24)
     is_last = arrived == work.parts - 1
     if is_last:
         store(header_address(block, work), 0, 0, when=thread() == 0)
-        _read_merged(block, work, Int32(0), Int32(0), minimum(total, block.config.capacity))
+        _read_merged(block, Int32(0), Int32(0), minimum(total, block.config.capacity))
     return is_last, total
 
 
 @cute.jit
-def merge_remaining(block: Block, work: RowWork, total: Int32) -> Int32:
+def merge_remaining(block: Block, total: Int32) -> Int32:
     """Read the merged entries that `merge_lists` had no room for, trimming as often as needed. Returns the list's length."""
     block.record_event(Event.MERGED_IN_BATCHES)
     count = Int32(block.config.capacity)
@@ -269,7 +270,7 @@ def merge_remaining(block: Block, work: RowWork, total: Int32) -> Int32:
     while taken < total:
         _, count = trim_list(block, count)
         batch = minimum(total - taken, block.config.capacity - count)
-        _read_merged(block, work, count, taken, batch)
+        _read_merged(block, count, taken, batch)
         count += batch
         taken += batch
     return count
@@ -286,10 +287,11 @@ def _add_to_header(block: Block, work: RowWork, amount: Int64, memory_order: str
 
 
 @cute.jit
-def _read_merged(block: Block, work: RowWork, target: Int32, source: Int32, count: Int32) -> None:
+def _read_merged(block: Block, target: Int32, source: Int32, count: Int32) -> None:
     """Copy `count` entries from index `source` of the merged list to index `target` of the block's, then synchronise."""
+    merged = _merged_list_address(block)
     for i in cutlass.range(thread(), count, block.threads, unroll=1):
-        entry = _merged_list_address(block, work) + Int64((source + i) * ENTRY_BYTES)
+        entry = merged + Int64((source + i) * ENTRY_BYTES)
         cp_async_zfill(block.smem.list + (target + i) * ENTRY_BYTES, entry, Boolean(True), ENTRY_BYTES)
     cp_async_commit()
     cp_async_wait()

@@ -12,12 +12,14 @@ The *winners* are a row's k greatest scores. A block first learns which row it w
 - For large k the candidates are the row itself, which every pass reads again.
 
 A histogram of the candidates finds the *threshold bin*, which holds the last winner (`threshold.py`). All above it win.
-Its *members* are nearly always few enough to be ranked pair by pair as *finalists* (`rank.py`); if not, a radix select
-narrows the bin first. The winners are then sorted if the caller asked (`ordering.py`), and written (`output.py`).
+Its *members* are nearly always few enough to be ranked pair by pair as *finalists* (`rank.py`). If not, a resident row
+is counted again into better bins (`rebin.py`), and as a last resort a radix select narrows the bin. The winners are then
+sorted if the caller asked (`ordering.py`), and written (`output.py`).
 
 A *position* is a score's index in its row. `scores.py` says how scores compare, and `block.py` has the histogram.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -35,6 +37,7 @@ from .filter import Filter, filter_row, header_address, merge_lists, merge_remai
 from .ordering import clear_trie, order_winners
 from .output import EarlyEntries, find_page_table, prefetch_page_table, write_output
 from .rank import place_batch, place_by_range, place_sorted_finalists, rank_finalists
+from .rebin import rebin_resident_row
 from .sample import SampleOffsets, estimate_lower_bound, fetch_sample, sample_offsets, strided_sample, survivor_binning
 from .schedule import RowWork, load_lens, schedule
 from .scores import INFINITY_KEY, lowest_sort_key
@@ -55,9 +58,11 @@ _CROWDED_BIN = 8192  # with more survivors than this in the threshold bin, narro
 
 @cute.jit
 def top_k(config: TopKConfig, arguments: Arguments) -> None:
-    """Run one block of the kernel."""
-    if const_expr(config.has_sm90):
+    """Run one block of the kernel. With `bounds_ready`, it finds its work before it waits for the kernel that writes the scores."""
+    if config.has_sm90 and arguments.bounds_ready == 0:
         pdl_wait()
+    if const_expr(not config.has_helpers):
+        arguments = arguments._replace(work_limits=arguments.work_limits._replace(helpers=Int32(0)))
     pending_lens = load_lens(config, arguments)
     block = Block(config, arguments)
     block.record_time("started")
@@ -69,6 +74,8 @@ def top_k(config: TopKConfig, arguments: Arguments) -> None:
     work = schedule(block, pending_lens)
     block.record_time("scheduled")
     if work.part < work.parts:
+        if const_expr(config.has_sm90):
+            pdl_wait()
         if const_expr(config.capacity > 0):
             _select(block, work, offsets, exchange_count)
         else:
@@ -97,7 +104,6 @@ def _select(block: Block, work: RowWork, offsets: SampleOffsets, exchange_count:
     The rare paths end in their own copy of `_finish`. That puts them behind all the usual code, which matters because
     a launch brings only a kernel's first 64 KiB into the instruction caches.
     """
-    work_before_merge = work
     threshold = ThresholdBin.unknown()
     count = work.row_len  # of this block's candidates
     resident = work.row_len <= block.work_limits.max_resident_len
@@ -110,22 +116,31 @@ def _select(block: Block, work: RowWork, offsets: SampleOffsets, exchange_count:
 
     if work.part < work.parts:  # of a split row's blocks, only the last is left
         cluster = RowCluster(block, work, exchange_count)
-        is_final = threshold.is_final(block)
-        if is_final:
+        if threshold.is_final(block):
             candidates = ListOrRow(block, work, count, resident)
             _finish(block, cluster, work, candidates, threshold.counts, can_skip_ranking(block, threshold.counts, threshold.tied))
         else:
-            enough = threshold.counts.members >= threshold.counts.wanted
-            crowded = ~resident & (threshold.counts.members > _CROWDED_BIN)
-            if ~enough:
-                count = _filter_without_bound(block, work)
-            elif ~resident & (count > block.config.capacity):
-                count = merge_remaining(block, work_before_merge, count)
-            if (crowded | ~enough) & (count > block.k + _CROWDED_BIN // 2):
-                _, count = trim_list(block, count)
-            candidates = ListOrRow(block, work, count, resident)
-            counts, skip_ranking = _narrow_and_place(block, cluster, candidates, threshold, enough & ~crowded)
-            _finish(block, cluster, work, candidates, counts, skip_ranking)
+            _recover(block, cluster, work, count, resident, threshold)
+
+
+@cute.jit
+def _recover(block: Block, cluster: RowCluster, work: RowWork, count: Int32, resident: Boolean, threshold: ThresholdBin) -> None:
+    """Finish a row whose first histogram did not give a final threshold bin."""
+    enough = threshold.counts.members >= threshold.counts.wanted
+    crowded = ~resident & (threshold.counts.members > _CROWDED_BIN)
+    if resident:
+        threshold = _from_rebinned_row(block, work)
+    elif ~enough:
+        count = _filter_without_bound(block, work)
+    elif count > block.config.capacity:
+        count = merge_remaining(block, count)
+    if (crowded | ~enough) & (count > block.k + _CROWDED_BIN // 2):
+        _, count = trim_list(block, count)
+    candidates = ListOrRow(block, work, count, resident)
+    counts, skip_ranking = threshold.counts, can_skip_ranking(block, threshold.counts, threshold.tied)
+    if ~threshold.is_final(block):
+        counts, skip_ranking = _narrow_and_place(block, cluster, candidates, threshold, enough & ~crowded)
+    _finish(block, cluster, work, candidates, counts, skip_ranking)
 
 
 @cute.jit
@@ -141,7 +156,7 @@ def _select_large_k(block: Block, work: RowWork, exchange_count: Any) -> None:
         _wait_for_peers_to_start(cluster)
         low, high = block_min_max(block, score, score, block.config.warps)
         threshold = threshold_of_streamed_row(block, cluster, row, Binning.covering(low, high, CLUSTER_BINS - 1))
-        _place_row_if_final(block, cluster, row, threshold)
+        _place_row_if_final(block, cluster, row.each_batch, threshold)
     counts = threshold.counts
     skip_ranking = can_skip_ranking(block, threshold.counts, threshold.tied)
     candidates = RowAtLeast(row, where(threshold.valid, threshold.lower, float("-inf")))
@@ -171,16 +186,24 @@ def _from_resident_row(block: Block, work: RowWork) -> tuple[RowWork, ThresholdB
     binning = Binning.covering(low, high, block.threads - 1)
     block.record_time("lower_bound")
     threshold = threshold_of_resident_row(block, row, binning)
-    _place_row_if_final(block, RowCluster(block), row, threshold)
+    _place_row_if_final(block, RowCluster(block), row.each_batch, threshold)
     return work, threshold
 
 
+def _from_rebinned_row(block: Block, work: RowWork) -> ThresholdBin:
+    """Find a resident row's threshold bin with better bins, and place the winners if it is final."""
+    row = ResidentRow(block, work)
+    threshold = rebin_resident_row(block, row)
+    _place_row_if_final(block, RowCluster(block), partial(row.each_batch, masked=True), threshold)
+    return threshold
+
+
 @cute.jit
-def _place_row_if_final(block: Block, cluster: RowCluster, row: Any, threshold: ThresholdBin) -> None:
+def _place_row_if_final(block: Block, cluster: RowCluster, each_batch: Callable[..., None], threshold: ThresholdBin) -> None:
     """Place the winners and finalists of a `ResidentRow` or a `StreamedRow`, unless its threshold bin needs narrowing."""
     block.record_time("threshold")
     if threshold.is_final(block):
-        row.each_batch(partial(place_batch, block, cluster, threshold, can_skip_ranking(block, threshold.counts, threshold.tied)))
+        each_batch(partial(place_batch, block, cluster, threshold, can_skip_ranking(block, threshold.counts, threshold.tied)))
 
 
 @cute.jit

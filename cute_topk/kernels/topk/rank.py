@@ -18,7 +18,7 @@ from ..primitives.memory import append_if, atomic_add, load, load_words, store
 from ..primitives.threads import lane, reduce_lanes, shfl, sync_block, thread, warp_scan
 from .block import Block
 from .cluster import FINALISTS_MBARRIER, BinCounts, RowCluster
-from .config import LIST_INDICES_OFFSET
+from .config import LIST_INDICES_OFFSET, MAX_FINALISTS
 from .scores import sort_key_of
 from .stream import RowBatch, Survivors
 from .threshold import KeyRange, ThresholdBin
@@ -44,7 +44,8 @@ def place_batch(block: Block, cluster: RowCluster, threshold: ThresholdBin, skip
     counter = block.winners_placed + (lane() - 31) * 4  # differs by lane, or ptxas would wrap the atomic in a second scan
     first = shfl(atomic_add(counter, inclusive, when=lane() == 31), 31) + inclusive - own
     index = (first >> 16) & 0xFFFF
-    while members != 0:  # members go first, because a finalist may have to cross the cluster
+    needed = where(skip_ranking, threshold.counts.wanted, MAX_FINALISTS)  # a plateau has far more
+    while (members != 0) & (index < needed):  # members go first, because a finalist may have to cross the cluster
         members, score, position = batch.pop(members)
         _place_member(block, cluster, threshold.counts, skip_ranking, index, sort_key_of(score, position))
         index += 1

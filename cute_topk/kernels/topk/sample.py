@@ -9,7 +9,7 @@ changes the result.
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..primitives.arithmetic import INT_MAX, bfind, divide, fmax, fmin, join_words, minimum, mul_hi, rcp, shift_right, sqrt, to_u64, where
 from ..primitives.asm import Fixed, as_float, pin
@@ -28,6 +28,9 @@ from .threshold import KeyRange, narrow
 _DEVIATIONS = 4.0
 _MARGIN = 3.5
 _SECTOR_BYTES = 16 * SAMPLE_VECTORS
+_REACH = 3.0  # the second bins of a sample extend this many times its inner range above that range
+_LOW_BINS = 16  # a bound in one of these suggests that outliers have stretched the bins
+_STRETCHED = -1  # stands for the rank of such a bound, if its bin is not crowded
 _STRATUM_BITS = SAMPLERS.bit_length() - 1
 _TOP_BITS = -0x7FFF8000  # 0x80008000: the top bit of each half of a word
 _LOWER_BOUND, _SAMPLE_BINS, _SURVIVOR_BINNING = 0, 16, 32  # byte offsets in `smem.sample_result`
@@ -45,6 +48,18 @@ class Draws(NamedTuple):
 
     count: Int32  # a power of two
     section: Int32  # the length of a section, in sectors
+
+
+class _Sample(NamedTuple):
+    """A `_Sample` holds a sampler's maxima, and the ranks that are sought among all samplers' maxima."""
+
+    first_single: Float32
+    single_max: Float32
+    sector_max: Float32
+    single_rank: Int32  # of the lower bound, among the maxima of single scores
+    lower_ranks: Int32  # of the lower bound among both kinds, as `_pack_ranks` gives them
+    upper_ranks: Int32  # the same for an upper estimate of the k-th score
+    section: Int32  # as in `Draws`
 
 
 def _strata() -> list[Int32]:
@@ -111,27 +126,45 @@ def estimate_lower_bound(block: Block, work: RowWork, offsets: SampleOffsets, dr
     The ring must have been filled since `fetch_sample`. It includes barriers, and after one more the block may call
     `survivor_binning`.
     """
-    first_single = single_max = Float32(float("-inf"))
+    sample = _Sample(*[Float32(float("-inf"))] * 3, *[Int32(0)] * 4)
     if thread() < SAMPLERS:
-        first_single, single_max = _count_samples(block, work, offsets, draws, ring.stages)
+        sample = _read_sample(block, work, offsets, draws, ring.stages)
+        _count_sample(block, sample, *block_min_max(block, sample.single_max, sample.sector_max, SAMPLERS // 32))
     else:
-        # Match the barriers of `block_min_max` and `scan_bins`. With named barriers, racecheck reports hazards across these.
-        for _ in range_constexpr(3):
-            sync_block()
+        _match_barriers()
+    comparand, lower_bound, crowded_rank, bin_index = _await_bound(block)
+    row_filter = Filter.from_comparand(comparand, ring.chunks)
+    if crowded_rank != 0:
+        block.record_event(Event.CROWDED_SAMPLE)
+        is_loose = _is_loose(sample, lower_bound, crowded_rank)
+        if is_loose:
+            _count_without_outliers(block, sample, lower_bound)
+            comparand, lower_bound, crowded_rank, bin_index = _await_bound(block)
+            row_filter = Filter.from_comparand(comparand, ring.chunks)
+            is_loose = _is_loose(sample, lower_bound, crowded_rank)
+        if crowded_rank > 0:
+            sort_key = _bound_in_crowded_bin(block, sample, crowded_rank, lower_bound, bin_index < SAMPLERS - 1, is_loose)
+            lower_bound = score_of(key_part(sort_key))
+            row_filter = Filter.from_sort_key(sort_key, ring.chunks)
+    return row_filter, lower_bound
+
+
+def _match_barriers() -> None:
+    """Match the samplers' barriers in `block_min_max` and `scan_bins`. With named barriers, racecheck reports hazards across these."""
+    for _ in range(3):
+        sync_block()
+
+
+@cute.jit
+def _await_bound(block: Block) -> tuple[Int32, Float32, Int32, Int32]:
+    """Wait for `_count_sample`, and return what it published at _LOWER_BOUND. One warp also lays out the survivors' bins."""
     sync_block()
     comparand, edge, crowded_rank, bin_index = load_words(block.smem.sample_result + _LOWER_BOUND, 4)
-    lower_bound = as_float(edge)
-    row_filter = Filter.from_comparand(comparand, ring.chunks)
     if warp() == block.config.warps - 1:  # if the block has few chunks, this warp has the least to filter
         width, upper_bin = load_words(block.smem.sample_result + _SAMPLE_BINS, 2)
-        target = block.smem.sample_result + _SURVIVOR_BINNING
-        binning = Binning.refined(lower_bound, as_float(width), bin_index - upper_bin + 1)
-        store(target, *binning[:3], 0, when=lane() == 0)
-    if crowded_rank != 0:
-        sort_key = _bound_in_crowded_bin(block, crowded_rank, first_single, single_max, lower_bound, bin_index < SAMPLERS - 1)
-        lower_bound = score_of(key_part(sort_key))
-        row_filter = Filter.from_sort_key(sort_key, ring.chunks)
-    return row_filter, lower_bound
+        binning = Binning.refined(as_float(edge), as_float(width), bin_index - upper_bin + 1)
+        store(block.smem.sample_result + _SURVIVOR_BINNING, *binning[:3], 0, when=lane() == 0)
+    return comparand, as_float(edge), crowded_rank, bin_index
 
 
 def survivor_binning(block: Block) -> Binning:
@@ -141,17 +174,11 @@ def survivor_binning(block: Block) -> Binning:
 
 
 @cute.jit
-def _count_samples(block: Block, work: RowWork, offsets: SampleOffsets, draws: Draws, later_groups: int) -> tuple[Float32, Float32]:
-    """Build a histogram of the sample, and publish the lower bound. Returns the thread's first and greatest single score.
+def _read_sample(block: Block, work: RowWork, offsets: SampleOffsets, draws: Draws, later_groups: int) -> _Sample:
+    """Wait for the sample, and take the thread's maxima. `later_groups` cp.async groups may stay in flight.
 
-    Two safe bounds are found at once, and the higher one is taken. The maximum of all that each thread sampled gives
-    a tight bound if high scores are scattered. The maximum of its single scores does if neighbouring scores are alike.
-    A bin counts the first kind in its low 16 bits, and the second in its high 16 bits.
-
-    `later_groups` cp.async groups may stay in flight. It writes two records of four words to `smem.sample_result`:
-
-    - At _LOWER_BOUND: the comparand, the bound, the rank to refine it to if its bin is crowded (else 0), its bin.
-    - At _SAMPLE_BINS: the bins' width, the bin of an upper estimate of the k-th score, `draws.section`, 0.
+    The maximum of all that each thread sampled gives a tight bound if high scores are scattered. The maximum of its
+    single scores does if neighbouring scores are alike.
     """
     dtype = block.config.dtype
     # These are the expected numbers of threads whose maximum of either kind is in the top k.
@@ -172,37 +199,59 @@ def _count_samples(block: Block, work: RowWork, offsets: SampleOffsets, draws: D
     for draw in cutlass.range(1, draws.count, unroll=1):
         max_word = max_of_words(dtype, [*_load_sector(block, draw), max_word])
         single_max = max_score(single_max, _load_single(block, offsets, draw))
-    sector_max = max_in_word(dtype, max_word)
     block.record_time("sampled")
+    return _Sample(first_single, single_max, max_in_word(dtype, max_word), single_rank, lower_ranks, upper_ranks, draws.section)
 
-    least, greatest = block_min_max(block, single_max, sector_max, SAMPLERS // 32)
+
+def _count_sample(block: Block, sample: _Sample, least: Float32, greatest: Float32) -> None:
+    """Build a histogram of the samplers' maxima over this range, and publish the higher of the two kinds' safe bounds.
+
+    A bin counts the maxima of sectors in its low 16 bits, and those of single scores in its high 16 bits. It includes two
+    barriers, and writes two records of four words to `smem.sample_result`:
+
+    - At _LOWER_BOUND: the comparand, the bound, the rank to refine it to if its bin is crowded (else 0 or _STRETCHED), its bin.
+    - At _SAMPLE_BINS: the bins' width, the bin of an upper estimate of the k-th score, `sample.section`, 0.
+    """
     binning = Binning.covering(least, greatest, SAMPLERS - 1)
-    add_to_bin(block, binning.address(block.smem.bins, sector_max))
-    add_to_bin(block, binning.address(block.smem.bins, single_max), weight=0x10000)
+    add_to_bin(block, binning.address(block.smem.bins, sample.sector_max))
+    add_to_bin(block, binning.address(block.smem.bins, sample.single_max), weight=0x10000)
 
     # From here on thread t stands for bin t.
     edge = where(thread() < binning.last_bin, binning.lower_edge(thread()), least)
-    comparand = comparand_above(dtype, key_of(edge) - 1)
+    comparand = comparand_above(block.config.dtype, key_of(edge) - 1)
     exclusive, inclusive = scan_bins(block)
-    crowded = ((inclusive >> 16) > 2 * single_rank) | (thread() == binning.last_bin)
-    crowded_rank = where(crowded, single_rank, 0)
-    store(
-        block.smem.sample_result + _LOWER_BOUND,
-        comparand,
-        edge,
-        crowded_rank,
-        thread(),
-        when=_first_to_reach(exclusive, inclusive, lower_ranks),
-    )
-    store(
-        block.smem.sample_result + _SAMPLE_BINS,
-        binning.width,
-        thread(),
-        draws.section,
-        0,
-        when=_first_to_reach(exclusive, inclusive, upper_ranks),
-    )
-    return first_single, single_max
+    crowded = ((inclusive >> 16) > 2 * sample.single_rank) | (thread() == binning.last_bin)
+    rank = where(crowded, sample.single_rank, where(thread() < SAMPLERS - _LOW_BINS, 0, _STRETCHED))
+    has_bound, has_upper = (_first_to_reach(exclusive, inclusive, ranks) for ranks in (sample.lower_ranks, sample.upper_ranks))
+    store(block.smem.sample_result + _LOWER_BOUND, comparand, edge, rank, thread(), when=has_bound)
+    store(block.smem.sample_result + _SAMPLE_BINS, binning.width, thread(), sample.section, 0, when=has_upper)
+
+
+def _is_loose(sample: _Sample, edge: Float32, rank: Int32) -> Boolean:
+    """Return whether far more than `rank` samples exceed a bin's edge, as opposed to lying on it.
+
+    That always holds for _STRETCHED. It includes a barrier.
+    """
+    return count_in_block(~(sample.single_max <= edge)) > 2 * rank
+
+
+@cute.jit
+def _count_without_outliers(block: Block, sample: _Sample, crowded_edge: Float32) -> None:
+    """Run `_count_sample` again, with bins that a few outliers do not stretch.
+
+    Samples above both those bins and the crowded one count as low. That can only lower the bound, and it keeps the upper
+    estimate near the k-th score.
+    """
+    block.record_event(Event.REBINNED)
+    if thread() < SAMPLERS:
+        crowded_top = crowded_edge + load(block.smem.sample_result + _SAMPLE_BINS, Float32)
+        ends = block_min_max(block, sample.single_max, sample.sector_max, SAMPLERS // 32, inner=True)
+        least, inner_top = fmin(*ends), fmax(*ends)  # on a slope the two are reversed
+        greatest = inner_top + (inner_top - least) * _REACH
+        single, sector = (where(own <= fmax(greatest, crowded_top), own, least) for own in (sample.single_max, sample.sector_max))
+        _count_sample(block, sample._replace(single_max=single, sector_max=sector), least, greatest)
+    else:
+        _match_barriers()
 
 
 def _safe_rank(mean: Float32) -> Int32:
@@ -235,21 +284,19 @@ class _OnePerThread(Fixed):
 
 
 @cute.jit
-def _bound_in_crowded_bin(
-    block: Block, rank: Int32, first_single: Float32, single_max: Float32, edge: Float32, edge_is_safe: Boolean
-) -> Int64:
+def _bound_in_crowded_bin(block: Block, sample: _Sample, rank: Int32, edge: Float32, edge_is_safe: Boolean, is_loose: Boolean) -> Int64:
     """Return a tighter lower bound, as a sort key, when the bound's bin holds far more samples than `rank`.
 
     The cause is usually a plateau of equal scores at the bin's edge. Its earliest scores have the greatest sort keys,
     so the bound is the edge, at the position by which the first draw has seen `rank` scores that reach it. If that does
     not help, a radix select over the samples finds the bound.
     """
-    block.record_event(Event.CROWDED_SAMPLE)
+    first_single, single_max = sample.first_single, sample.single_max
     section = load(block.smem.sample_result + _SAMPLE_BINS + 8)
     last_stratum = count_in_block(block_scan(block, where(first_single < edge, 0, 1)) < rank)
     has_cut = last_stratum < SAMPLERS
     lower_bound = join_words(where(has_cut, ~_stratum_end(block, section, last_stratum), 0), key_of(edge))
-    if (count_in_block(~(single_max <= edge)) > 2 * rank) | ~(has_cut | edge_is_safe):
+    if is_loose | ~(has_cut | edge_is_safe):
         block.record_event(Event.NARROWED_SAMPLE)
         in_first_draw = (thread() < SAMPLERS) & (key_of(first_single) == key_of(single_max))
         samples = _OnePerThread(single_max, where(in_first_draw, _stratum_end(block, section, thread()), INT_MAX - thread()))

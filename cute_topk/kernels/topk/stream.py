@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute, range_constexpr
+from cutlass import Boolean, Float32, Int32, const_expr, cute, range_constexpr
 
 from ..primitives.arithmetic import bfind, clamp, divide, maximum, remainder, shift_right, to_u64, where
 from ..primitives.asm import Fixed, as_float
@@ -248,7 +248,7 @@ class RowBatch(Fixed):
 class ResidentRow(Fixed):
     """A `ResidentRow` is a short row, copied once into the list's memory.
 
-    The row is padded with -inf and its batches have no mask, so they may only be compared with edges above -inf.
+    The row is padded with -inf. Batches that are not `masked` may therefore only be compared with edges above -inf.
     """
 
     def __init__(self, block: Block, work: RowWork) -> None:
@@ -299,10 +299,18 @@ class ResidentRow(Fixed):
         high = where(present, max_in_word(chunks.dtype, max_of_words(chunks.dtype, words)), float("nan"))
         return where(small_k | ~present, high, unpack_scores(chunks.dtype, words[:1])[0]), high
 
+    def score_at(self, position: Int32) -> Float32:
+        return self.chunks.to_float(self.chunks.load_raw(self.block.smem.list, self.chunks.skew + position))
+
     @cute.jit
-    def each_batch(self, visit: Callable[[Any], None]) -> None:
-        for chunk in cutlass.range(warp(), self.chunks.count, self.block.config.warps, unroll=1):
-            visit(RowBatch(self.block, self.chunks, Cursor(chunk, self._slot(chunk), Int32(-1)), self.chunks.read(self._slot(chunk))))
+    def each_batch(self, visit: Callable[[Any], None], masked: bool = False) -> None:
+        chunks = self.chunks
+        for chunk in cutlass.range(warp(), chunks.count, self.block.config.warps, unroll=1):
+            in_row = Int32(-1)
+            if const_expr(masked):  # noqa: SIM102 (decided when compiling)
+                if (chunk == 0) | (chunk == chunks.whole):
+                    in_row = chunks.in_row_mask(chunk)
+            visit(RowBatch(self.block, chunks, Cursor(chunk, self._slot(chunk), in_row), chunks.read(self._slot(chunk))))
 
 
 class StreamedRow(Fixed):

@@ -57,12 +57,17 @@ def _describe_bin(block: Block, binning: Binning, bin_index: Int32, counts: BinC
 def threshold_of_resident_row(block: Block, row: ResidentRow, binning: Binning) -> ThresholdBin:
     """Find a resident row's threshold bin. Nothing has been filtered out, so it uses a bin for every thread."""
     _count_row(block, row, binning)
+    return find_resident_bin(block, binning)[1]
+
+
+def find_resident_bin(block: Block, binning: Binning) -> tuple[Int32, ThresholdBin]:
+    """Return the index of the bin that holds the last winner, and that bin, once the block has counted a resident row."""
     exclusive, inclusive = scan_bins(block)
     store(block.smem.result, thread(), exclusive, inclusive - exclusive, 0, when=(exclusive < block.k) & (inclusive >= block.k))
     sync_block()
     bin_index, above, members, _ = load_words(block.smem.result, 4)
     counts = BinCounts(block.k - above, members, Int32(0), Int32(0), own_winners=above, own_members=members)
-    return _describe_bin(block, binning, bin_index, counts)
+    return bin_index, _describe_bin(block, binning, bin_index, counts)
 
 
 def threshold_of_streamed_row(block: Block, cluster: RowCluster, row: StreamedRow, binning: Binning) -> ThresholdBin:
@@ -117,7 +122,7 @@ def threshold_of_survivors(
 
 
 def with_exact_edges(threshold: ThresholdBin, bin_index: Int32, binning: Binning, lower_bound: Float32) -> ThresholdBin:
-    """Correct the edges of a bin of survivors for the lower bound's own bin. Only `narrow` needs them to be exact."""
+    """Correct a bin's edges, where the scores equal to a lower bound have the bin past the last to themselves."""
     at_bound = bin_index > binning.last_bin
     past_bound = score_of(key_of(lower_bound) + 1)
     is_inner = (threshold.lower > lower_bound) & (bin_index < binning.last_bin)
