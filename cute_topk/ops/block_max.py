@@ -95,7 +95,7 @@ def block_max(
         longest=longest,
         out_lens=records.per_row(out_lens),
     )
-    grid = bounds.rows, kernel.blocks_per_row(device, bounds.rows, longest)
+    grid = kernel.grid(device, bounds.rows, longest)
     return Work(out, [KernelCall(signature, kernel, grid, arguments, wrap=None if out_lens is None else _checking_each_launch)])
 
 

@@ -10,8 +10,9 @@ VECTOR_BYTES = 16
 THREADS = 256
 BLOCKS_PER_SM = 4  # leaves a thread 64 registers, enough to hold an unaligned tile score by score
 VECTORS_PER_THREAD = 4  # 64 KiB in flight per SM, some three times an H100's bandwidth times its latency
-WAVES = 2  # finding its row's bounds costs a thread block as many instructions as a tile does, so each should take several
-LEAST_BLOCKS_PER_ROW = 16  # so that one long row in a large batch is still shared
+WAVES = 2  # finding its rows' bounds costs a thread block as many instructions as a tile does, so each should take several
+BAND = 32  # neighbouring rows whose tiles the same thread blocks take; each lane finds one's bounds
+LEAST_BLOCKS_PER_BAND = 32  # so that one long row in a large batch is still shared
 
 
 class Arguments(NamedTuple):
@@ -59,10 +60,11 @@ class BlockMaxConfig(KernelConfig):
         """Return the size of a tile, the scores that a thread block loads at once."""
         return THREADS * VECTORS_PER_THREAD * self.vector_scores
 
-    def blocks_per_row(self, device: Device, rows: int, longest: int) -> int:
-        """Return the grid's y size; its x size is the rows. A row's thread blocks take its tiles in turn."""
-        wanted = max(WAVES * BLOCKS_PER_SM * device.sm_count // rows, LEAST_BLOCKS_PER_ROW)
-        return max(min(wanted, -(-longest // self.tile_scores)), 1)
+    def grid(self, device: Device, rows: int, longest: int) -> tuple[int, int]:
+        """Return the number of bands, and of the thread blocks that take each band's tiles in turn."""
+        bands = -(-rows // BAND)
+        wanted = max(WAVES * BLOCKS_PER_SM * device.sm_count * min(rows, BAND) // rows, LEAST_BLOCKS_PER_BAND)
+        return bands, max(min(wanted, min(rows, BAND) * -(-longest // self.tile_scores)), 1)
 
 
 def variants(dtype: str, limits: Limits) -> tuple[BlockMaxConfig]:

@@ -1,23 +1,24 @@
 """The kernel computes block maxima at the memory's bandwidth. "Block" alone means a block of scores here.
 
-A thread block takes one tile of a row at a time. Each thread loads a few 16-byte vectors, coalesced across the warp,
-and reduces each *group* of four scores, which is the smallest block size. Neighbouring lanes then combine their groups
-into blocks.
+The tiles of a *band* of neighbouring rows form one list, so padding costs nothing. A thread block takes one tile at a
+time. Each thread loads a few 16-byte vectors, coalesced across the warp, and reduces each *group* of four scores, which
+is the smallest block size. Neighbouring lanes then combine their groups into blocks.
 """
 
 import math
 from typing import Any
 
+import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..common.row_bounds import row_bounds
 from ..contract import FLOAT_DTYPES
 from ..formats import KINDS
-from ..primitives.arithmetic import divide, fmax, minimum, where
+from ..primitives.arithmetic import divide, fmax, minimum, popc, where
 from ..primitives.convert import pack, unpack
 from ..primitives.memory import load_if, load_words, store, store_narrow
-from ..primitives.threads import pdl_trigger, pdl_wait, shfl_xor, thread
-from .config import THREADS, VECTOR_BYTES, VECTORS_PER_THREAD, Arguments, BlockMaxConfig
+from ..primitives.threads import ballot, lane, pdl_trigger, pdl_wait, shfl, shfl_xor, thread, warp_scan
+from .config import BAND, THREADS, VECTOR_BYTES, VECTORS_PER_THREAD, Arguments, BlockMaxConfig
 
 GROUP = 4  # scores in the smallest block
 LARGEST_BLOCK = 128
@@ -26,25 +27,35 @@ NAN_BITS = 0x7FFF  # a NaN in both 16-bit types
 
 @cute.jit
 def block_max(config: BlockMaxConfig, arguments: Arguments) -> None:
-    """Run one thread block: the grid's x is the row, and its y the first tile."""
+    """Run one thread block: the grid's x is the band, and its y the first of the band's tiles that it takes."""
     if const_expr(config.use_pdl):
         pdl_wait()
         pdl_trigger()
-    row, first_tile, _ = cute.arch.block_idx()
-    start, row_len = row_bounds(arguments.bounds, row)
-    row_len = minimum(row_len, arguments.longest)
-    blocks = ((row_len - 1) >> arguments.block_shift) + 1
-    _write_count(arguments, row, blocks, when=(first_tile == 0) & (thread() == 0))
+    band, first_tile, _ = cute.arch.block_idx()
+    lane_row = band * BAND + lane()
+    exists = lane_row < arguments.bounds.rows
+    lane_start, lane_len = row_bounds(arguments.bounds, where(exists, lane_row, 0))
+    lane_len = where(exists, minimum(lane_len, arguments.longest), 0)
+    _write_count(arguments, lane_row, _count_blocks(arguments, lane_len), when=(first_tile == 0) & (thread() < BAND) & exists)
 
-    logits = arguments.logits
-    scores = logits.address + Int64(row) * logits.pitch + Int64(start) * config.score_bytes
-    aligned = (Int32(scores) & (VECTOR_BYTES - 1)) == 0
-    tiles = where(blocks > arguments.skip_up_to, divide(row_len - 1, config.tile_scores) + 1, 0)
-    for tile in range(first_tile, tiles, cute.arch.grid_dim()[1]):
-        first = tile * config.tile_scores
-        maxima = _load_groups(config, scores + Int64(first) * config.score_bytes, row_len - first, aligned)
-        maxima = _join_groups(config, maxima, Int32(1) << arguments.block_shift)
-        _write_blocks(config, arguments, maxima, row, first, blocks)
+    lane_tiles = where(_count_blocks(arguments, lane_len) > arguments.skip_up_to, divide(lane_len - 1, config.tile_scores) + 1, 0)
+    through = warp_scan(lane_tiles)
+    for tile in cutlass.range(first_tile, shfl(through, BAND - 1), cute.arch.grid_dim()[1], unroll=1):
+        owner = popc(ballot(through <= tile))
+        first = (tile - shfl(through - lane_tiles, owner)) * config.tile_scores
+        _reduce_tile(config, arguments, band * BAND + owner, shfl(lane_start, owner), shfl(lane_len, owner), first)
+
+
+def _count_blocks(arguments: Arguments, row_len: Int32) -> Int32:
+    return ((row_len - 1) >> arguments.block_shift) + 1
+
+
+def _reduce_tile(config: BlockMaxConfig, arguments: Arguments, row: Int32, start: Int32, row_len: Int32, first: Int32) -> None:
+    """Write the block maxima of the tile that begins at a row's position `first`."""
+    tile = arguments.logits.address + Int64(row) * arguments.logits.pitch + Int64(start + first) * config.score_bytes
+    maxima = _load_groups(config, tile, row_len - first, aligned=(Int32(tile) & (VECTOR_BYTES - 1)) == 0)
+    maxima = _join_groups(config, maxima, Int32(1) << arguments.block_shift)
+    _write_blocks(config, arguments, maxima, row, first, _count_blocks(arguments, row_len))
 
 
 def _write_count(arguments: Arguments, row: Int32, blocks: Int32, when: Boolean) -> None:
