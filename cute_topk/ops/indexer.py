@@ -202,7 +202,11 @@ def indexer_select(
 
 
 def _select(signature: Indexer, device: Device, problem: Problem, outputs: selection.Outputs, rows: range, as_slots: bool) -> KernelCall:
-    """The top-k of some rows that have just been scored. It takes their bounds as the scoring kernel resolved them."""
+    """The top-k of some rows that have just been scored.
+
+    Where the caller's bounds describe the scratch too, it reads them while the scoring still runs. Otherwise it takes them as the
+    scoring kernel resolved them.
+    """
 
     def from_first_row(matrix: Matrix) -> Matrix:
         return matrix if matrix.address is None else matrix._replace(address=Offset(matrix.address, rows.start * matrix.pitch))
@@ -216,9 +220,10 @@ def _select(signature: Indexer, device: Device, problem: Problem, outputs: selec
         outputs = outputs._replace(offsets=starts)
     if as_slots and problem.table.address is not None:
         outputs = outputs._replace(table=problem.table._replace(requests=requests), page_size=problem.keys.page_size)
-    bounds, top_k = RowBounds(len(rows), problem.width, lens, absent, absent, 1, -1, 1), signature._top_k()
-    call = topk.topk_call(top_k, device, selection.Problem(problem.out, bounds, top_k.k, selection.OnNan.LARGEST.value, outputs))
-    return call._replace(signature=signature)
+    top_k, ready = signature._top_k(), len(rows) == problem.bounds.rows and problem.bounds.starts.address is None
+    bounds = problem.bounds if ready else RowBounds(len(rows), problem.width, lens, absent, absent, 1, -1, 1)
+    own = selection.Problem(problem.out, bounds, top_k.k, selection.OnNan.LARGEST.value, outputs)
+    return topk.topk_call(top_k, device, own, bounds_ready=ready)._replace(signature=signature)
 
 
 def _checked_problem(

@@ -58,8 +58,10 @@ class Scoring:
         kernel, blocks, keys = self.kernel, self._device.sm_count, problem.keys
         problem = problem._replace(first_row=self.rows_of(groups).start)
         schedule = config.schedule(self._span_rows, self._group_rows, groups, blocks, kernel.query_cost)
+        table_lines = Divisor.of(max(math.ceil(problem.table.width / TABLE_LINE_ENTRIES), 1))
         if isinstance(kernel, PortableConfig):
-            arguments: Any = PortableArguments(problem, schedule, Divisor.of(keys.page_size), Divisor.of(kernel.head_tiles(problem.heads)))
+            head_tiles = Divisor.of(kernel.head_tiles(problem.heads))
+            arguments: Any = PortableArguments(problem, schedule, Divisor.of(keys.page_size), table_lines, head_tiles)
             return KernelCall(self._signature, kernel, (blocks, 1), arguments)
         q = problem.query.address
         arguments = HopperArguments(
@@ -68,7 +70,7 @@ class Scoring:
             schedule=schedule,
             page_tiles=Divisor.of(math.ceil(keys.page_size / TILE)),
             groups=Divisor.of(len(groups)),
-            table_lines=Divisor.of(max(math.ceil(problem.table.width / TABLE_LINE_ENTRIES), 1)),
+            table_lines=table_lines,
             query_bytes=q[0].nbytes * q[0].is_contiguous(),
             lone=int(self.groups == 1 and problem.table.requests.address is None and problem.bounds.starts.address is None),
             read_once=int(self._sharing <= self._group_rows),

@@ -77,6 +77,33 @@ def test_a_row_of_at_most_k_keys_is_not_scored_unless_it_must_be(recorder):
     assert [launch.arguments["problem.skip_up_to"] for launch in recorder.launches[::2]] == [K, K, 0, 0]
 
 
+@each_shape
+def test_the_top_k_reads_early_only_the_bounds_that_the_scoring_does_not_write(recorder, portions, shape):
+    problem = shapes("cpu")[shape]
+    problem.select(K)
+    scoring, *selections = (launch.arguments for launch in (recorder.launches[0], *recorder.launches[1::2]))
+    for selection in selections:
+        assert selection["bounds_ready"] == (len(selections) == 1 and "starts" not in problem.options)
+        assert selection["bounds_ready"] == (selection["problem.bounds.lens.address"] != scoring["problem.resolved.address"])
+
+
+@pytest.mark.cuda_only
+@pytest.mark.parametrize("requests", [1, 5, 300])
+def test_lengths_that_the_kernel_before_has_just_written(gpu, requests):
+    problem, graph = Problem("h64", gpu, [20_000] * requests), torch.cuda.CUDAGraph()
+    steps, expected, found = torch.randint(20_000, (30, requests), device=gpu, dtype=torch.int32), [], []
+    for lens in steps:
+        problem.lens.copy_(lens)
+        torch.cuda.synchronize()
+        expected.append(problem.select(K, order="index"))
+    with torch.cuda.graph(graph):
+        for lens in steps:
+            torch.add(lens, 0, out=problem.lens)
+            found.append(problem.select(K, order="index"))
+    graph.replay()
+    assert torch.equal(torch.stack(found), torch.stack(expected))
+
+
 @pytest.mark.parametrize(("rows", "keys"), [(4096, 200_000), (32768, 8192), (3, 60_000_000)])
 def test_the_scratch_is_bounded_and_every_row_is_selected_once(recorder, rows, keys):
     problem = Problem("h16", "cpu", [64], rows)

@@ -61,4 +61,5 @@ class PortableArguments(NamedTuple):
     problem: Problem
     schedule: Schedule
     page_size: Divisor
+    table_lines: Divisor
     head_tiles: Divisor  # products of 8 columns that a pass over the heads takes

@@ -15,7 +15,7 @@ from cutlass import Int32, const_expr, cute
 
 from ..common.paging import request_row
 from ..common.pipeline import PipelineState
-from ..primitives.arithmetic import fast_divmod, in_range, minimum, where
+from ..primitives.arithmetic import in_range, minimum, where
 from ..primitives.cluster import (
     cp_async_bulk_tensor,
     fence_mbarrier_init,
@@ -30,9 +30,9 @@ from ..primitives.threads import elect_one, lane, pdl_trigger, pdl_wait, setmaxn
 from .arguments import TILE, HopperArguments
 from .config import HEADERS, PASS_COLUMNS, SWIZZLE, HopperConfig
 from .hopper_prefetch import prefetch_descriptors, prefetch_first_tiles, prefetch_inputs, prefetch_lone_tiles, prefetch_query
-from .hopper_score import is_lone, score
-from .operands import load_tile_page
-from .schedule import Run, for_each_run, lone_run, lone_tile, tally
+from .hopper_score import score
+from .operands import first_key_in_page, load_tile_page
+from .schedule import Run, for_each_run, is_lone, lone_run, lone_tile, tally
 
 REGISTERS_AT_LAUNCH, PRODUCER_REGISTERS, SCORER_REGISTERS = 128, 32, 160  # with three warpgroups that hold 64 weights a thread
 
@@ -117,7 +117,7 @@ def _copy_run(config: HopperConfig, arguments: HopperArguments, smem: Any, rings
         pages = following
         following = load_tile_page(arguments, run.table, run.table_width, run.first_tile + (first + 32 + lane()) * step)
         for number in cutlass.range(first, minimum(first + 32, run.tiles), unroll=1):
-            first_key = fast_divmod(run.first_tile + number * step, arguments.page_tiles)[1] * TILE
+            first_key = first_key_in_page(arguments, run.first_tile + number * step)
             _copy_tile(config, arguments, smem, stage, shfl(pages, number - first), first_key)
             stage = stage.advance(1, config.stages)
     return _Rings(stage, rings.header.advance(1, HEADERS))

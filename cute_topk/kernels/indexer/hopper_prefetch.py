@@ -7,16 +7,15 @@ from cutlass import Boolean, Int32, cute
 
 from ..common.paging import request_row
 from ..common.row_bounds import row_bounds
-from ..primitives.arithmetic import fast_divmod, in_range, minimum, to_u64, where
+from ..primitives.arithmetic import fast_divmod, in_range, minimum, to_u64
 from ..primitives.cluster import prefetch_bulk, prefetch_bulk_tensor, prefetch_tensor_map
 from ..primitives.memory import load_per_row, prefetch
 from ..primitives.threads import lane, thread
 from .arguments import TILE, HopperArguments
 from .config import SWIZZLE, HopperConfig
-from .operands import load_tile_page
+from .operands import first_key_in_page, load_tile_page, prefetch_lens_and_table, prefetch_weight
 from .schedule import lone_tile
 
-LINE_BYTES = 128
 EARLY_BYTES = 16 << 10  # of keys for each block: about what memory can deliver until the producers' first copies
 
 
@@ -30,9 +29,7 @@ def prefetch_descriptors(arguments: HopperArguments) -> None:
 
 def prefetch_inputs(arguments: HopperArguments) -> None:
     """With warps 1 to 3, prefetch the first queries and the table's first 1.6 MB."""
-    table = arguments.problem.table
-    request, line = fast_divmod((thread() - 32) * cute.arch.grid_dim()[0] + cute.arch.block_idx()[0], arguments.table_lines)
-    prefetch(table.address + to_u64(request) * table.stride + to_u64(line * LINE_BYTES), when=request < table.rows)
+    prefetch_lens_and_table(arguments.problem, arguments.table_lines, thread() - 32)
     row = arguments.problem.first_row + cute.arch.block_idx()[0]
     prefetch_query(arguments, row, (thread() == 64) & (row < arguments.problem.bounds.rows))
 
@@ -43,10 +40,8 @@ def prefetch_query(arguments: HopperArguments, row: Int32, when: Boolean) -> Non
     prefetch_bulk(
         problem.query.address + to_u64(row) * problem.query.token_stride, arguments.query_bytes, when=when & (arguments.query_bytes != 0)
     )
-    size = where(problem.weights.dtype == 0, 4, 2)
-    first = problem.weights.address + to_u64(row) * problem.weight_stride * to_u64(size)
     for head in (0, problem.heads - 1):
-        prefetch(first + to_u64(head * size), when=when & (problem.weights.address != 0))
+        prefetch_weight(problem, row, head, when)
 
 
 @cute.jit
@@ -54,7 +49,7 @@ def prefetch_first_tiles(config: HopperConfig, arguments: HopperArguments) -> No
     """Prefetch the first tiles of every group, dealt out over the blocks in turn. So a page's number need not wait for a length."""
     problem, schedule = arguments.problem, arguments.schedule
     if lane() < EARLY_BYTES // (TILE * config.key_bytes):
-        tile, group = fast_divmod(lane() * schedule.blocks.value + cute.arch.block_idx()[0], arguments.groups)
+        tile, group = fast_divmod(lone_tile(schedule, lane()), arguments.groups)
         span, within = fast_divmod(schedule.first_group + group, schedule.span_groups)
         row = span * schedule.span_rows + within * schedule.group_rows
         page = load_tile_page(arguments, *request_row(problem.table, load_per_row(problem.table.requests, row, span)), tile)
@@ -72,7 +67,7 @@ def prefetch_lone_tiles(config: HopperConfig, arguments: HopperArguments, page: 
 
 
 def _prefetch_tile(config: HopperConfig, arguments: HopperArguments, tile: Int32, page: Int32) -> None:
-    first_key = fast_divmod(tile, arguments.page_tiles)[1] * TILE
+    first_key = first_key_in_page(arguments, tile)
     for byte in range(0, config.key_bytes, SWIZZLE):
         prefetch_bulk_tensor(arguments.key_map, [byte, first_key, page])
     prefetch_bulk_tensor(arguments.scale_map, [first_key, page], when=arguments.problem.keys.scales != 0)

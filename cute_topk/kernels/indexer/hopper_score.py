@@ -23,6 +23,7 @@ from ..primitives.threads import bar_sync, lane, shfl, shfl_xor, thread
 from .arguments import TILE, HopperArguments, Problem
 from .config import HEADERS, PASS_COLUMNS, SWIZZLE, WARPGROUP, HopperConfig
 from .operands import finish_score, first_column, load_weight, relu
+from .schedule import is_lone
 
 PASS_PAIRS = PASS_COLUMNS // 4  # that a lane meets in one product
 STEP_BYTES = 32  # the K of wgmma
@@ -41,11 +42,6 @@ class _Target(NamedTuple):
     address: Int64  # of the row's first score
     start: Int32
     length: Int32
-
-
-def is_lone(config: HopperConfig, arguments: HopperArguments) -> Boolean:
-    """Whether the launch is one `lone_run`."""
-    return Boolean(False) if config.own_rows else arguments.lone != 0
 
 
 @cute.jit

@@ -2,17 +2,37 @@
 
 import math
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
+from ..contract import Divisor
 from ..primitives.arithmetic import fast_divmod, fmax_nan, in_range, to_u64, where
-from ..primitives.memory import load_float, load_if
-from .arguments import HopperArguments, Problem
+from ..primitives.memory import load_float, load_if, prefetch
+from .arguments import TILE, HopperArguments, Problem
+
+LINE_BYTES = 128
 
 
 def load_weight(problem: Problem, row: Int32, head: Int32, exists: Boolean) -> Float32:
     """A head's weight: 1 where the caller gave none, and 0 for a head that does not exist."""
     index = to_u64(row) * problem.weight_stride + to_u64(head)
     return where(exists, load_float(problem.weights, index, exists & (problem.weights.address != 0), 1.0), 0.0)
+
+
+def prefetch_weight(problem: Problem, row: Int32, head: Int32, when: Boolean) -> None:
+    index, size = to_u64(row) * problem.weight_stride + to_u64(head), where(problem.weights.dtype == 0, 4, 2)
+    prefetch(problem.weights.address + index * to_u64(size), when=when & (problem.weights.address != 0))
+
+
+def prefetch_lens_and_table(problem: Problem, table_lines: Divisor, number: Int32) -> None:
+    """Prefetch the first lengths, and a line of the page table for each of a block's threads. That is safe while they are being written."""
+    lens, table = problem.bounds.lens.address, problem.table
+    prefetch(lens, when=(lens != 0) & (number == 0))
+    request, line = fast_divmod(number * cute.arch.grid_dim()[0] + cute.arch.block_idx()[0], table_lines)
+    prefetch(table.address + to_u64(request) * table.stride + to_u64(line * LINE_BYTES), when=request < table.rows)
+
+
+def first_key_in_page(arguments: HopperArguments, tile: Int32) -> Int32:
+    return fast_divmod(tile, arguments.page_tiles)[1] * TILE
 
 
 def load_page(problem: Problem, table: Int64, width: Int32, number: Int32) -> Int32:

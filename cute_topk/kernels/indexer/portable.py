@@ -26,7 +26,7 @@ from ..primitives.mma import mma_sync
 from ..primitives.threads import lane, pdl_trigger, pdl_wait, reduce_lanes, shfl, sync_block, thread, warp
 from .arguments import TILE, PortableArguments
 from .config import PortableConfig
-from .operands import finish_score, first_column, load_page, load_weight, relu
+from .operands import LINE_BYTES, finish_score, first_column, load_page, load_weight, prefetch_lens_and_table, prefetch_weight, relu
 from .schedule import Run, for_each_run, tally
 
 FRAGMENT_BYTES = 32 * 16  # 32 channels of 8 columns, 16 bytes for each lane
@@ -52,6 +52,7 @@ def _lane_bytes(config: PortableConfig) -> int:
 
 def score_portable(config: PortableConfig, arguments: PortableArguments) -> None:
     smem = config.smem.at(smem_base())
+    prefetch_lens_and_table(arguments.problem, arguments.table_lines, thread())
     if config.use_pdl:
         pdl_wait()
         pdl_trigger()
@@ -62,12 +63,13 @@ def score_portable(config: PortableConfig, arguments: PortableArguments) -> None
 
 @cute.jit
 def _score_run(config: PortableConfig, arguments: PortableArguments, smem: Any, state: Int32, run: Run) -> Int32:
-    """Pages are looked up two strips ahead, and keys loaded one."""
+    """Pages are looked up three strips ahead. Keys are prefetched to L2 two ahead, and loaded one."""
     step = config.threads // 32 * _strip_keys(config)
     first, keys = warp() * _strip_keys(config), run.tiles * TILE
     _prefetch_query(arguments, run)
-    place, next_place = _load_place(arguments, run, first), _load_place(arguments, run, first + step)
+    place, next_place, later_place = _first_places(arguments, run, first, step)
     strip = _load_strip(config, arguments, place)
+    _prefetch_strip(config, arguments, next_place)
     passes = divide(run.rows * config.row_lanes + 3, 4)
     for number in cutlass.range(thread(), passes * arguments.head_tiles.value * config.dim, config.threads, unroll=1):
         _load_query_vector(config, arguments, smem, run, number)
@@ -76,7 +78,8 @@ def _score_run(config: PortableConfig, arguments: PortableArguments, smem: Any, 
     for key in cutlass.range(first, keys, step, unroll=1):
         current = strip._replace(words=_as_pairs(config, strip.words))
         strip = _load_strip(config, arguments, next_place)
-        next_place = _load_place(arguments, run, key + 2 * step)
+        _prefetch_strip(config, arguments, later_place)
+        next_place, later_place = later_place, _load_place(arguments, run, key + 3 * step)
         for number in cutlass.range(passes, unroll=1):
             totals = _sum_heads(config, arguments, smem, current.words, number)
             _store_scores(config, arguments, run, current, totals, number, run.first_tile * TILE + key)
@@ -91,6 +94,18 @@ def _load_place(arguments: PortableArguments, run: Run, first: Int32) -> Place:
     """Where the lane's key of a strip lies. `first` counts from the run's first tile."""
     page, row = fast_divmod(run.first_tile * TILE + first + lane(), arguments.page_size)
     return Place(load_page(arguments.problem, run.table, run.table_width, where(in_range(first, run.tiles * TILE), page, -1)), row)
+
+
+def _first_places(arguments: PortableArguments, run: Run, first: Int32, step: int) -> list[Place]:
+    return [_load_place(arguments, run, first + number * step) for number in range(3)]
+
+
+def _prefetch_strip(config: PortableConfig, arguments: PortableArguments, place: Place) -> None:
+    keys = arguments.problem.keys
+    present = in_range(place.page, keys.pages) & (lane() < _strip_keys(config))
+    for byte in range(0, config.key_bytes, LINE_BYTES):
+        prefetch(key_address(keys, place) + byte, when=present)
+    prefetch(key_scale_address(keys, place), when=present & (keys.scales != 0) & (lane() & 15 == 0))
 
 
 def _load_strip(config: PortableConfig, arguments: PortableArguments, places: Place) -> _Strip:
@@ -114,9 +129,11 @@ def _as_pairs(config: PortableConfig, words: list[list[Int32]]) -> list[list[Int
 
 
 def _prefetch_query(arguments: PortableArguments, run: Run) -> None:
-    """Start the first heads on their way, so that their loads do not wait for the memory one after another."""
+    """Start the first heads and their weights on their way, so that their loads do not wait for the memory one after another."""
     row = divide(thread(), arguments.problem.heads)
-    prefetch(head_address(arguments.problem.query, run.first_row + row, thread() - row * arguments.problem.heads), when=row < run.rows)
+    head = thread() - row * arguments.problem.heads
+    prefetch(head_address(arguments.problem.query, run.first_row + row, head), when=row < run.rows)
+    prefetch_weight(arguments.problem, run.first_row + row, head, row < run.rows)
 
 
 def _load_query_vector(config: PortableConfig, arguments: PortableArguments, smem: Any, run: Run, number: Int32) -> None:

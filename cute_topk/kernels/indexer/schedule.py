@@ -16,7 +16,8 @@ from ..common.row_bounds import row_bounds
 from ..primitives.arithmetic import bfind, fast_divmod, maximum, minimum, popc, shift_right, to_u64, where
 from ..primitives.memory import load_if, load_per_row, store
 from ..primitives.threads import ballot, lane, redux, shfl, warp, warp_scan
-from .arguments import TILE, Problem, Schedule
+from .arguments import TILE, HopperArguments, Problem, Schedule
+from .config import HopperConfig
 
 TILE_BITS = TILE.bit_length() - 1
 
@@ -141,6 +142,11 @@ def for_each_run(problem: Problem, schedule: Schedule, entries: Int32, visit: Ca
         chunk += 1
         more = (before < end) & (chunk < schedule.chunks)
     return state
+
+
+def is_lone(config: HopperConfig, arguments: HopperArguments) -> Boolean:
+    """Whether the launch is one `lone_run`."""
+    return Boolean(False) if config.own_rows else arguments.lone != 0
 
 
 def lone_tile(schedule: Schedule, number: Int32) -> Int32:
