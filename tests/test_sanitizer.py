@@ -58,13 +58,23 @@ def test_attention_with_invalid_indices_and_pages_stays_in_bounds(gpu):
     assert f"{len(CHECKED)} passed" in run.stdout and "ERROR SUMMARY: 0 errors" in run.stdout, run.stdout
 
 
+def test_shared_tokens_stay_in_bounds(gpu):
+    models = ("v32_h8", "v4_h64", "mixed_heads")
+    cute_topk.warmup(*(signature_of(MODELS[model]) for model in models))
+    test = "tests/attention/test_sharing.py::test_every_option_is_applied_once"
+    run = sanitized("memcheck", "-m", "pytest", "-q", *(f"{test}[{model}]" for model in models))
+    assert f"{len(models)} passed" in run.stdout and "ERROR SUMMARY: 0 errors" in run.stdout, run.stdout
+
+
 @each_tool
 def test_each_topk_kernel_is_clean(gpu, tool, clean):
     cute_topk.warmup(*(TopK(dtype=dtype, k=k, order=order) for dtype, k, order in SIGNATURES))
     plain = "tests/topk/test_sizes.py::test_each_kernel_on_a_small_case"
     paged = "tests/topk/test_options.py::test_a_leader_maps_its_winners_through_a_short_table_with_holes"
-    run = sanitized(tool, "-m", "pytest", "-q", plain, paged)
-    assert f"{len(SIGNATURES) + 1} passed" in run.stdout and clean in run.stdout, run.stdout
+    rebinned = "tests/topk/test_rare_paths.py::test_outliers_and_plateaus_cost_a_short_row_one_more_histogram[3-7001-3-mostly_masked]"
+    helped = "tests/topk/test_rare_paths.py::test_helpers_take_the_long_rows_of_a_batch_that_leaves_no_block_spare[16-torch.float32-None]"
+    run = sanitized(tool, "-m", "pytest", "-q", plain, paged, rebinned, helped)
+    assert f"{len(SIGNATURES) + 3} passed" in run.stdout and clean in run.stdout, run.stdout
 
 
 @each_tool

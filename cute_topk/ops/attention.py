@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from .. import jit, reference
 from ..kernels.attention import config
-from ..kernels.attention.arguments import Arguments, Shape, Source
-from ..kernels.contract import Divisor, KernelConfig, Limits, zeros
+from ..kernels.attention.arguments import Arguments, Shape, Sharing, Source, Tiling
+from ..kernels.attention.config import Lengths
+from ..kernels.contract import Device, Divisor, KernelConfig, Limits, zeros
 from ..sources import KVCache, Selected, Window, split_pair, value_width
-from . import checks, records
+from . import checks, records, workspace
 from .caches import CacheLayout, check_aligned, check_is_cache, checked_cache, is_vector_aligned, paging
 from .op import op
 from .plans import KernelCall, Work
@@ -52,6 +54,9 @@ class Attention:
 
     def _variants(self, limits: Limits) -> tuple[KernelConfig, ...]:
         return config.variants(self._shape(), limits)
+
+    def _prepare(self, device: Device) -> None:
+        workspace.prepare(device)
 
 
 @operator_of("sparse_attention", writes=("out", "out_lse", "out_max"))
@@ -173,11 +178,15 @@ def sparse_attention(
     if (device := jit.device_of(query)) is None:
         return Work(out, None)
     signature._variants(device.limits)  # refuses what this GPU cannot serve
-    positions = tuple(None if source.indices is None else source.k * source.span.value for source in described)
+    lengths = tuple(Lengths(None if own.indices is None else own.k * own.span.value, own.counts.address is not None) for own in described)
     aligned = all(is_vector_aligned(source.cache) for source in sources)
-    choice = config.choose(shape, device, tokens, positions, aligned=aligned, batch_invariant=batch_invariant)
+    choices = config.choose(
+        shape, device, tokens, lengths, aligned=aligned, batch_invariant=batch_invariant, room=workspace.MOST_LIST_BYTES
+    )
     arguments = Arguments(
-        tiling=choice.config.tiling(shape, tokens, choice.cluster),
+        tiling=zeros(Tiling),
+        sharing=zeros(Sharing),
+        first_token=0,
         query=records.head_tensor(query),
         out=records.head_tensor(out),
         tokens=tokens,
@@ -196,7 +205,25 @@ def sparse_attention(
         gate=records.head_tensor(gate),
         max=records.head_tensor(out_max),
     )
-    return Work(out, [KernelCall(signature, choice.config, (choice.grid_x, choice.grid_y), arguments, choice.cluster)])
+    return Work(out, [_call(signature, shape, device, arguments, choice) for choice in choices])
+
+
+def _call(signature: Attention, shape: Shape, device: Device, arguments: Arguments, choice: config.Choice) -> KernelCall:
+    """The launch that serves some of the tokens."""
+    tiling = choice.config.tiling(shape, len(choice.tokens), choice.cluster)
+    arguments = arguments._replace(tiling=tiling, tokens=len(choice.tokens), first_token=choice.tokens.start, sharing=choice.sharing)
+    wrap = partial(_with_workspace, device, choice.counters, choice.sharing.slots * config.slot_bytes(shape))
+    return KernelCall(signature, choice.config, choice.grid, arguments, choice.cluster, wrap if choice.sharing.spare else None)
+
+
+def _with_workspace(device: Device, counter_count: int, partial_bytes: int, kernel: jit.Kernel, launch: jit.Launch) -> jit.Launch:
+    (words, start), counters, partials = launch, kernel.word_of["sharing.counters"], kernel.word_of["sharing.partials"]
+
+    def acquire_and_start() -> None:
+        words[counters], words[partials], _held = workspace.acquire(device, counter_count, partial_bytes)
+        start()
+
+    return jit.Launch(words, acquire_and_start)
 
 
 def _checked_sources(sources: Sequence[Any]) -> Sequence[Any]:

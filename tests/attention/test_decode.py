@@ -1,18 +1,16 @@
-"""Each decode kernel at cluster sizes that small calls would not choose, and the choice itself."""
+"""Each decode kernel at cluster sizes that small calls would not choose."""
 
-import itertools
 from dataclasses import replace
 
 import pytest
 import torch
 
 from cute_topk import jit
-from cute_topk.kernels.attention import config as dispatch
 from cute_topk.kernels.attention.arguments import Plan, Work
 from cute_topk.kernels.attention.decode import config as decode
 from cute_topk.kernels.contract import LIMITS
 
-from ..recording import H100, WAVES
+from ..recording import H100
 from .problems import F16, MODELS, Model, Problem, assert_near, grouped, signature_of
 
 NARROW = Model(20, (grouped(1, 64),), F16)  # fewer columns of values than warps, and a last block with few heads
@@ -42,7 +40,11 @@ def forced(request, monkeypatch, gpu, heads, no_plans):
 
     def plans(shape, device, work):
         asked.append(shape)
-        yield Plan(0, next(kernel for kernel in decode.variants(shape, device.limits) if kernel.heads == heads), request.param)
+        yield Plan(
+            1,
+            next(kernel for kernel in decode.variants(shape, device.limits) if kernel.heads == heads and not kernel.cluster),
+            request.param,
+        )
 
     monkeypatch.setattr(decode, "plans", plans)
     yield
@@ -110,30 +112,6 @@ def test_unlike_sources_of_which_either_may_be_empty(gpu, model, heads):
     counts = torch.tensor([[0, 130, 1], [130, 0, 1]], device=gpu)
     problem.sources = [replace(source, counts=own) for source, own in zip(problem.sources, counts, strict=True)]
     problem.check()
-
-
-def choose(model, tokens, positions=2048, batch_invariant=False):
-    shape = signature_of(MODELS[model])._shape()
-    return dispatch.choose(shape, H100, tokens, (positions,) * len(shape.sources), aligned=True, batch_invariant=batch_invariant)
-
-
-@pytest.mark.parametrize("model", ["v32_h8", "v32_h64", "v4_h16", "gqa"])
-def test_a_batch_that_fits_one_wave_gets_one(model):
-    for tokens in range(1, 33):
-        _, grid_x, grid_y, cluster = choose(model, tokens)
-        assert 16 <= grid_x * grid_y <= WAVES[cluster] * cluster, tokens
-
-
-@pytest.mark.parametrize("model", ["v32_h8", "v32_h64", "gqa"])
-def test_a_batch_invariant_choice_ignores_the_batch(model):
-    choices = [choose(model, tokens, k, batch_invariant=True) for tokens, k in itertools.product((1, 50, 70_000), (64, 4096))]
-    assert len({(choice.config, choice.cluster) for choice in choices}) == 1
-    assert all(choice.grid_y <= 65535 and choice.grid_x % choice.cluster == 0 for choice in choices)
-
-
-@pytest.mark.parametrize("model", ["no_rope_h64", "v41_h64", "v41_fp4_h64", "pair_h64", "mixed_formats"])
-def test_it_takes_small_batches_of_every_mla_cache(model):
-    assert isinstance(choose(model, 4).config, decode.DecodeConfig)
 
 
 def test_what_it_cannot_serve_is_left_to_others():

@@ -21,7 +21,7 @@ def wide_only(request, monkeypatch, gpu):
     def plans(shape, device, work):
         asked.append(shape)
         [kernel] = [kernel for kernel in wide.variants(shape, device.limits) if kernel.split_kv == (request.param > 1)]
-        yield Plan(0, kernel, request.param, None if kernel.split_kv else 3)
+        yield Plan(1, kernel, request.param, None if kernel.split_kv else 3)
 
     monkeypatch.setattr(wide, "plans", plans)
     with jit.pretend(sm_count=20 + request.param):  # plans are remembered for each device, and no other test uses these

@@ -8,8 +8,15 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from ..common.arguments import PageTable
-from ..contract import F32, I32, I64, Address, Divisor, Floats, HeadTensor, KernelConfig, PagedTensor, PerRow, Scales, zeros
+from ..contract import F32, I32, I64, Address, Divisor, Floats, HeadTensor, KernelConfig, PagedTensor, PerRow, Scales, SmemLayout, zeros
 from ..formats import Storage
+
+# Of sharing.py, which explains the terms.
+UNIT = 16  # entries: lengths are added up in these
+TOKEN_COST = 16  # units: what a token costs beside its entries
+MAX_PARTS = 32  # a warp merges them, one in each lane
+SLOT_STATS_BYTES = 16  # after each head's channels
+SHARING_SMEM = SmemLayout(share=16, finished=16, costs=64, wishes=64, claims=64)  # the last three have a word for each warp
 
 
 @dataclass(frozen=True)
@@ -57,11 +64,24 @@ class Tiling(NamedTuple):
     partials_inverse: I32  # 2^16 over that, rounded up
 
 
+class Sharing(NamedTuple):
+    """How a launch may share long tokens out (sharing.py). All zeros if it does not."""
+
+    spare: I32  # places in the grid after the tokens'
+    slots: I32  # in `partials`: as many as the places that run at once
+    least_units: I32  # in a part
+    work_tiles: I32  # of one token
+    counters: Address  # 8 bytes for each work tile of every second slot; zero before and after each launch
+    partials: Address
+
+
 class Arguments(NamedTuple):
     """The parameters of every attention kernel. They are read through a cache, so those that a block needs first lie together."""
 
     tiling: Tiling
-    tokens: I32
+    tokens: I32  # that this launch serves
+    first_token: I32  # 0, except in the second launch of a call, which shares no tokens out
+    sharing: Sharing
     heads: I32
     first: Source
     dim: I32
@@ -86,6 +106,24 @@ class AttentionConfig(KernelConfig):
 
     arguments: ClassVar[type] = Arguments
 
+    @property
+    def least_part(self) -> int | None:
+        """The fewest entries for each block that are worth a part of a token. None if the kernel cannot share tokens out."""
+        return None
+
+    @property
+    def for_sharing(self) -> "AttentionConfig":
+        """The kernel that stands in for this one in a launch that shares tokens out."""
+        return self
+
+    def time_before_second_launch(self, microseconds: float) -> float:
+        """Correct the estimate of a launch that the same call follows with another."""
+        return microseconds
+
+    def work_tiles(self, shape: Shape) -> int:
+        """Return the number of one token's work tiles, each of which takes a cluster."""
+        raise NotImplementedError
+
     def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
         """Return the number of blocks along x, a multiple of `cluster`, and along y, at most 65535."""
         raise NotImplementedError
@@ -101,6 +139,7 @@ class Work(NamedTuple):
     tokens: int
     positions: tuple[int, ...]  # for each source, how many a token may attend to; a guess for a window
     aligned: bool  # every cache address and stride is a multiple of 16 bytes
+    any_cluster: bool = False  # also offer the clusters that are too large to be the fastest for so many tokens
 
 
 class Plan(NamedTuple):

@@ -7,26 +7,50 @@ Each family of kernels has a `config` module with three functions:
     plans(shape, device, work)  the ways in which it could serve a call, each with an estimated time
 """
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..contract import Device, KernelConfig, Limits
-from .arguments import AttentionConfig, Shape, Work
+from ..contract import Device, KernelConfig, Limits, zeros
+from .arguments import MAX_PARTS, SLOT_STATS_BYTES, TOKEN_COST, UNIT, AttentionConfig, Plan, Shape, Sharing, Work
 from .decode import config as decode
 from .general import config as general
 from .wide import config as wide
 
 FAMILIES = (decode, wide, general)
-WINDOW_POSITIONS = 512  # a guess, since a window's length is known only on the device; models use 128 to 4096
-INVARIANT_TOKENS, INVARIANT_POSITIONS = 32, 2048  # every batch-invariant call is planned as this typical decode step
+
+# A window's length is known only on the device. Of the plans that lose little on a short one, it gets the best for a long one.
+SHORT_WINDOW, LONG_WINDOW, SHORT_WINDOW_SLACK = 512, 32768, 1.08
+LEAST_UNEVEN_LIST = 4096  # positions: the counts of shorter lists cannot differ by enough to share tokens out
+LARGEST_SHARING_CLUSTER = 7  # larger ones leave little to gain, and serve calls that are all latency
+SPARE_SHARE = 1 / 4  # of a wave: the fewest spare places. Those that find no work mostly hide behind the last blocks that have some
+MOST_SHARING_TOKENS = 4096  # each needs a word of shared memory; so many hide a long one anyway
+
+INVARIANT_TOKENS, INVARIANT_POSITIONS = (1, 32, 128), 2048  # the calls that one batch-invariant plan must suit
+INVARIANT_SLACK = 1.45  # what it may lose on the batches, by the estimates, for the sake of one token
+TAIL_GAIN = 0.97  # the estimates must promise this much of one launch's time, or less, for a second
+HEADS_TRIED = 3  # ways to cut a batch
+
+
+class Lengths(NamedTuple):
+    """What the host knows of one source's entries."""
+
+    most: int | None  # `k * span` for a list, and None for a window
+    counted: bool = False  # a list has `counts`
 
 
 class Choice(NamedTuple):
-    """The kernel that serves a call, and how to launch it."""
+    """One launch: the tokens that it serves, its kernel and its grid."""
 
+    tokens: range
     config: AttentionConfig
-    grid_x: int
-    grid_y: int
+    grid: tuple[int, int]
     cluster: int
+    sharing: Sharing  # without its addresses
+
+    @property
+    def counters(self) -> int:
+        return self.sharing.slots // 2 * self.sharing.work_tiles
 
 
 def variants(shape: Shape, limits: Limits) -> tuple[KernelConfig, ...]:
@@ -36,16 +60,91 @@ def variants(shape: Shape, limits: Limits) -> tuple[KernelConfig, ...]:
     return tuple(config for family in FAMILIES for config in family.variants(shape, limits))
 
 
-def choose(shape: Shape, device: Device, tokens: int, positions: tuple[int | None, ...], *, aligned: bool, batch_invariant: bool) -> Choice:
-    """Choose the plan with the lowest estimated time. That takes a fraction of a millisecond, so callers keep the answer.
+def slot_bytes(shape: Shape) -> int:
+    return shape.heads * (2 * shape.value_dim + SLOT_STATS_BYTES)
 
-    `positions` holds `k * span` for each list of indices and None for each window. `aligned` says that every cache address and
-    stride is a multiple of 16 bytes.
+
+def choose(
+    shape: Shape, device: Device, tokens: int, lengths: tuple[Lengths, ...], *, aligned: bool, batch_invariant: bool, room: int
+) -> list[Choice]:
+    """Choose the launches with the lowest estimated time. That takes about a millisecond, so callers keep the answer.
+
+    `aligned` says that every cache address and stride is a multiple of 16 bytes. `room` is the workspace's size in bytes.
     """
-    lengths = tuple(WINDOW_POSITIONS if count is None else count for count in positions)
-    work = Work(tokens, lengths, aligned)
     if batch_invariant:
-        work = Work(INVARIANT_TOKENS, (INVARIANT_POSITIONS // len(lengths),) * len(lengths), aligned)
-    best = min((plan for family in FAMILIES for plan in family.plans(shape, device, work)), key=lambda plan: plan.microseconds)
-    grid_x, grid_y = best.config.grid(shape, tokens, best.cluster)
-    return Choice(best.config, min(grid_x, best.max_blocks or grid_x), grid_y, best.cluster)
+        return [_launch(shape, _invariant_plan(shape, device, aligned), range(tokens), zeros(Sharing))]
+    work, long = (
+        Work(tokens, tuple(guess if own.most is None else own.most for own in lengths), aligned) for guess in (SHORT_WINDOW, LONG_WINDOW)
+    )
+    if work != long:
+        if_short, if_long = _slowdowns(shape, device, work), _slowdowns(shape, device, long)
+        plan = min((plan for plan, slowdown in if_short.items() if slowdown <= SHORT_WINDOW_SLACK), key=if_long.__getitem__)
+    elif any(own.counted and (own.most or 0) >= LEAST_UNEVEN_LIST for own in lengths):
+        plan = _fastest(shape, device, work)
+    else:
+        return _even_launches(shape, device, work, room)
+    spare = MAX_PARTS * tokens if plan.cluster <= LARGEST_SHARING_CLUSTER else 0
+    return [_launch(shape, plan, range(tokens), _sharing(shape, device, plan, tokens, spare, SPARE_SHARE, room))]
+
+
+def _plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
+    """The general kernel serves only what no tuned kernel offers to."""
+    tuned = [plan for family in (decode, wide) for plan in family.plans(shape, device, work)]
+    yield from tuned or general.plans(shape, device, work)
+
+
+def _fastest(shape: Shape, device: Device, work: Work) -> Plan:
+    return min(_plans(shape, device, work), key=lambda plan: plan.microseconds)
+
+
+def _slowdowns(shape: Shape, device: Device, work: Work) -> dict[Plan, float]:
+    """Return each plan, without its time, and that time over the least."""
+    plans = list(_plans(shape, device, work))
+    least = min(plan.microseconds for plan in plans)
+    return {plan._replace(microseconds=0): plan.microseconds / least for plan in plans}
+
+
+def _invariant_plan(shape: Shape, device: Device, aligned: bool) -> Plan:
+    """A token's bits follow from the kernel and the cluster size. Of the pairs that suit batches, take that with the least worst loss."""
+    positions = (INVARIANT_POSITIONS // len(shape.sources),) * len(shape.sources)
+    alone, *batches = (_slowdowns(shape, device, Work(tokens, positions, aligned, any_cluster=True)) for tokens in INVARIANT_TOKENS)
+    in_batches = {plan: max(batch[plan] for batch in batches) for plan in alone}
+    return min(alone, key=lambda plan: (max(INVARIANT_SLACK, in_batches[plan]), max(alone[plan], in_batches[plan])))
+
+
+def _even_launches(shape: Shape, device: Device, work: Work, room: int) -> list[Choice]:
+    """Serve tokens of about one length. If they would fill the last wave badly, those of that wave get a launch of their own."""
+    plans = sorted(_plans(shape, device, work), key=lambda plan: plan.microseconds)
+    best, least = [(plans[0], range(work.tokens))], plans[0].microseconds * TAIL_GAIN
+    heads = dict.fromkeys(_tokens_in_whole_waves(shape, device, plan, work.tokens) for plan in plans)
+    for head in [head for head in heads if work.tokens / 2 <= head < work.tokens][:HEADS_TRIED]:
+        cut = [(_fastest(shape, device, work._replace(tokens=len(own))), own) for own in (range(head), range(head, work.tokens))]
+        (first, _), (second, _) = cut
+        if (total := first.config.time_before_second_launch(first.microseconds) + second.microseconds) < least:
+            best, least = cut, total
+    plan, spare = plans[0], 0
+    if len(best) == 1 and not plan.config.clustered and plan.config.least_part:  # parts stand in for the clusters that this GPU lacks
+        spare = work.tokens * (min(sum(work.positions) // plan.config.least_part, MAX_PARTS) - 1)
+    return [_launch(shape, plan, tokens, _sharing(shape, device, plan, len(tokens), spare, 0, room)) for plan, tokens in best]
+
+
+def _tokens_in_whole_waves(shape: Shape, device: Device, plan: Plan, tokens: int) -> int:
+    work_tiles, per_wave = plan.config.work_tiles(shape), dict(device.waves)[plan.cluster]
+    return tokens * work_tiles // per_wave * per_wave // work_tiles
+
+
+def _sharing(shape: Shape, device: Device, plan: Plan, tokens: int, most_spare: int, least_share: float, room: int) -> Sharing:
+    """The spare places are the rest of a wave. Where lengths may differ, they are at least `least_share` of one."""
+    work_tiles, least_part = plan.config.work_tiles(shape), plan.config.least_part
+    slots = min(dict(device.waves)[plan.cluster] // work_tiles, room // slot_bytes(shape))
+    spare = min(max(slots - tokens, math.ceil(slots * least_share)), slots - 1, most_spare)
+    if not least_part or spare <= 0 or (not least_share and spare < tokens) or tokens > MOST_SHARING_TOKENS:
+        return zeros(Sharing)
+    least_units = max(least_part * plan.cluster // UNIT, tokens * TOKEN_COST // slots)
+    return Sharing(spare, slots, least_units, work_tiles, counters=0, partials=0)
+
+
+def _launch(shape: Shape, plan: Plan, tokens: range, sharing: Sharing) -> Choice:
+    grid_x, grid_y = plan.config.grid(shape, len(tokens) + sharing.spare, plan.cluster)
+    config = plan.config.for_sharing if sharing.spare else plan.config
+    return Choice(tokens, config, (min(grid_x, plan.max_blocks or grid_x), grid_y), plan.cluster, sharing)

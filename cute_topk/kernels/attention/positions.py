@@ -15,7 +15,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from ..common.paging import Place, head_address, table_row
 from ..contract import Divisor, PerRow
-from ..primitives.arithmetic import INT_MAX, clamp, fast_divmod, in_range, minimum, shift_right, to_u64, where, where_record
+from ..primitives.arithmetic import INT_MAX, clamp, fast_divmod, in_range, maximum, minimum, shift_right, to_u64, where, where_record
 from ..primitives.memory import load_if, load_per_row
 from .arguments import Arguments, Source
 
@@ -63,6 +63,13 @@ def _load_bounds(source: Source, token: Int32, kv_head: Int32) -> tuple[Int32, I
         start = load_per_row(source.starts, token)
         end = load_per_row(source.ends, token, end)
     return count, start, end
+
+
+def load_entry_count(source: Source, token: Int32) -> Int32:
+    """Return a bound on a token's entries for the first KV head, without looking at the page table."""
+    index_count, start, end = _load_bounds(source, token, Int32(0))
+    end = maximum(end, 0)
+    return where(source.indices != 0, clamp(index_count, 0, source.k) * source.span.value, end - clamp(start, 0, end))
 
 
 @cute.jit

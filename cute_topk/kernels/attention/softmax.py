@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..common.lse import LN_2, LOWEST, natural_lse, normaliser
 from ..common.paging import head_address
@@ -67,3 +67,11 @@ def gated(kind: str, values: list[Float32], gate: list[Int32]) -> list[Float32]:
     """Multiply values by the sigmoids of as many gate values, which come in pairs."""
     gates = [value for pair in gate for value in unpack(kind, pair)]
     return [value * rcp(1.0 + exp2(own * -LOG2_E)) for value, own in zip(values, gates, strict=True)]
+
+
+@cute.jit
+def gated_if_set(kind: str, arguments: Arguments, token: Int32, head: Int32, offset: Int64, out: list[Float32], when: Any) -> list[Float32]:
+    """Apply the caller's gate, if there is one, to eight channels of a head that lie so many bytes into it."""
+    if arguments.gate.address != 0:
+        out = gated(kind, out, load_gate(arguments, token, head, offset, 4, when))
+    return out

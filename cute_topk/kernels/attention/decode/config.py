@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from ...contract import Device, Divisor, Limits, SmemLayout
 from ...formats import KINDS, Storage
-from ..arguments import AttentionConfig, Plan, Shape, Tiling, Work
+from ..arguments import SHARING_SMEM, AttentionConfig, Plan, Shape, Tiling, Work
 from .row import Row, RowSegment, describe_row, supports
 from .tuning import GENERATIONS, Generation, Schedule
 
@@ -18,6 +18,7 @@ VALUE_WARPS = 8
 KV_STAGES = range(6, 1, -1)  # as many as fit; two let a copy overlap the arithmetic
 P_STAGES = 2  # one being written, one being used
 MAX_Q_REGISTERS = 80  # with more, mma.sync is no faster and ptxas is apt to spill
+LEAST_PART_TILES = 8  # fewer take no longer than merging a part does
 GRID_Y_BITS = 15  # grid_y must stay below 65536
 
 DIMS = (64, 128, 192, 256, 512, 576)
@@ -28,6 +29,8 @@ MAX_CLUSTER_IN_WAVES = 4  # small clusters can even out a partial last wave; lar
 MLA_CHANNELS = 576 + 512  # what `Costs` were measured for; half of a tile's time goes with the channels
 PER_BLOCK = 0.005  # microseconds: of two clusters that are otherwise as good, the smaller is faster
 FIXED_CLUSTER_GAIN = 0.3  # microseconds that a kernel compiled for its cluster size saves
+OVERLAP = 0.06  # of a launch, in which a second one already runs: blocks that wait for memory end at different times
+REFETCH = 4.5  # microseconds that a block with many heads takes to fetch its long code again, after a second launch has evicted it
 NORM = 6  # the p-norm that stands in for a maximum over the bottlenecks: where two are close, both are felt
 
 
@@ -43,6 +46,7 @@ class DecodeConfig(AttentionConfig):
     kv_stages: int
     schedule: Schedule
     cluster: int | None = None  # `max_cluster`, if the kernel is compiled for that size alone; else each launch chooses
+    shares: bool = True  # can share tokens out. That code costs any other call up to half a microsecond
     source: int = 0  # the one whose tiles the code at hand is for: see `views`
 
     @property
@@ -61,20 +65,31 @@ class DecodeConfig(AttentionConfig):
     def use_pdl(self) -> bool:
         return True
 
-    def clusters_per_token(self, shape: Shape) -> int:
+    @property
+    def least_part(self) -> int | None:
+        return None if self.cluster else LEAST_PART_TILES * TILE
+
+    @property
+    def for_sharing(self) -> "DecodeConfig":
+        return replace(self, shares=True)
+
+    def time_before_second_launch(self, microseconds: float) -> float:
+        return microseconds * (1 - OVERLAP) if self.has_few_heads else microseconds + REFETCH
+
+    def work_tiles(self, shape: Shape) -> int:
         kv_heads = shape.sources[0].kv_heads
         return kv_heads * -(-shape.heads // kv_heads // self.heads)
 
     def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
         """Put tokens along y, so that blocks that read the same rows run together. If they are too many, their low bits go to x."""
         bits = self.tiling(shape, tokens, cluster).token_bits_in_x
-        return cluster * self.clusters_per_token(shape) << bits, ((tokens - 1) >> bits) + 1
+        return cluster * self.work_tiles(shape) << bits, ((tokens - 1) >> bits) + 1
 
     def tiling(self, shape: Shape, tokens: int, cluster: int) -> Tiling:
         kv_heads, per_block = shape.sources[0].kv_heads, -(-self.partial_o_count // cluster)
         return Tiling(
             cluster=Divisor.of(cluster),
-            clusters_per_group=Divisor.of(self.clusters_per_token(shape) // kv_heads),
+            clusters_per_group=Divisor.of(self.work_tiles(shape) // kv_heads),
             group_heads=shape.heads // kv_heads,
             token_bits_in_x=((tokens - 1) >> GRID_Y_BITS).bit_length(),
             partials_per_block=per_block,
@@ -121,6 +136,11 @@ class DecodeConfig(AttentionConfig):
     def has_few_heads(self) -> bool:
         """Whether the value warps use mma.sync, and have registers to spare."""
         return not self.schedule.pv_batch
+
+    @property
+    def loads_late(self) -> bool:
+        """Whether the gather and value warps are too short of registers to start pages' and ratios' loads early."""
+        return not self.has_few_heads and self.sources > 1
 
     @property
     def q_in_registers(self) -> bool:
@@ -213,6 +233,7 @@ class DecodeConfig(AttentionConfig):
             scale_ratios=P_STAGES * self.ratio_stage_bytes,  # [P stage][scale group][row] in f16: a scale over its row's power of two
             kv=self.kv_stages * self.kv_stage_bytes,  # [KV stage][row]
             q=max(sum(view.q_bytes for view in self.queries), self.merge_offsets.end),  # [8 channels][head][8]; later `merge_offsets`
+            sharing=(SHARING_SMEM.end, 16),
             key_scales=self.dim * 4 * self.rows[0].has_channel_scales,  # [channel]
             logit_scales=len(self.queries) * per_head,  # what turns a score into a base-2 logit
             row_max=per_head,  # the logit whose P is 1
@@ -252,7 +273,10 @@ def _can_be_built(config: DecodeConfig, limits: Limits) -> bool:
 
 @lru_cache(maxsize=256)
 def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
-    """List one kernel for each number of heads per block, up to the first that holds all the query heads of a KV head."""
+    """List one kernel for each number of heads per block, up to the first that holds all the query heads of a KV head.
+
+    The largest serves most calls, and is also built without sharing; but many heads on 16-bit rows are mostly the wide kernel's.
+    """
     if limits.arch not in GENERATIONS or not _applies(shape):
         return ()
     storages = tuple(replace(source, kv_heads=1) for source in shape.sources)
@@ -267,18 +291,22 @@ def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
         if heads >= group_heads:
             break
     if found and group_heads <= FIXED_CLUSTER_HEADS:
-        found.append(replace(found[0], cluster=found[0].max_cluster))
-    return tuple(config for config in found if _can_be_built(config, limits))
+        found.insert(0, replace(found[0], cluster=found[0].max_cluster, shares=False))
+    found = [config for config in found if _can_be_built(config, limits)]
+    if found and (found[-1].has_few_heads or found[-1].row.keys[0].narrow):
+        found.insert(-1, replace(found[-1], shares=False))
+    return tuple(found)
 
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
     """Offer every kernel at every cluster size that is worth estimating."""
     if not work.aligned:
         return
-    for config in variants(shape, device.limits):
-        clusters = work.tokens * config.clusters_per_token(shape)
+    built = variants(shape, device.limits)
+    for config in (config for config in built if not (config.shares and replace(config, shares=False) in built)):
+        clusters = work.tokens * config.work_tiles(shape)
         for cluster, per_wave in device.waves:
-            largest = config.max_cluster if clusters <= per_wave else MAX_CLUSTER_IN_WAVES
+            largest = config.max_cluster if clusters <= per_wave or work.any_cluster else MAX_CLUSTER_IN_WAVES
             if cluster <= largest and config.cluster in (None, cluster):
                 yield Plan(estimate(GENERATIONS[device.limits.arch], config, shape, device, work, cluster), config, cluster)
 
@@ -289,7 +317,7 @@ def estimate(generation: Generation, config: DecodeConfig, shape: Shape, device:
     tiles = sum(max(1, round(count / TILE)) for count in work.positions)  # a few positions past a whole tile are most often padding
     sizes = [(max(1, count), sum(row.pieces)) for count, row in zip(work.positions, config.rows, strict=True)]
     tile_bytes = TILE * sum(count * size for count, size in sizes) / sum(count for count, _ in sizes)
-    clusters = work.tokens * config.clusters_per_token(shape)
+    clusters = work.tokens * config.work_tiles(shape)
     per_tile = max(costs.tile * (1 + (config.dim + config.value_dim) / MLA_CHANNELS) / 2, tile_bytes / generation.sm_bytes_per_us)
     overhead = costs.overhead + PER_BLOCK * cluster - FIXED_CLUSTER_GAIN * (config.cluster is not None)
     waves = math.ceil(clusters / dict(device.waves)[cluster])

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from ...common.lse import LOWEST, natural_lse, normaliser
+from ...common.lse import LOWEST, normaliser
 from ...primitives.arithmetic import clamp, divide, exp2, fmax, minimum, to_u64, where
 from ...primitives.asm import pin
 from ...primitives.cluster import (
+    cluster_id,
     cluster_rank,
     fence_release_smem,
     mapa,
@@ -33,9 +34,21 @@ from ...primitives.convert import pack, unpack
 from ...primitives.memory import load, load_words, store
 from ...primitives.threads import bar_arrive, bar_sync, lane, reduce_lanes, thread
 from ..arguments import Arguments
-from ..softmax import gated, load_gate, store_max
+from ..sharing import Merger, Share, for_part, load_share, merge_if_last, store_part_stats
+from ..softmax import gated, load_gate, store_lse, store_max
 from .config import VALUE_WARPS, WARPGROUP, DecodeConfig
-from .pipeline import MERGE_WEIGHTS_READY, SCORE_SYNC, WorkTile, blocks_in_cluster, find_work_tile, smem_at, work_head_address
+from .pipeline import (
+    MERGE_WEIGHTS_READY,
+    PART_WRITTEN,
+    SCORE_SYNC,
+    WorkTile,
+    blocks_in_cluster,
+    find_work_tile,
+    is_part,
+    own_share,
+    smem_at,
+    work_head_address,
+)
 
 PEERS_PER_THREAD = 4  # the rest of a reduction over the blocks takes at most two shuffles
 
@@ -88,13 +101,24 @@ def merge_stats(config: DecodeConfig, arguments: Arguments, head: Int32, row_sum
         _send_stats(config, head, row_max, row_sum, full)
         mbarrier_arrive_expect_tx(full, size * (config.heads * 8), when=thread() == WARPGROUP)
         mbarrier_wait(full, 0, "cluster")
-    own_head, owns_head, merged_max, lse = _store_merge_weights(config)
+    own_head, owns_head, merged_max, merged_sum = _store_merge_weights(config)
     bar_arrive(MERGE_WEIGHTS_READY, 3 * WARPGROUP)
-    if (arguments.lse.address | arguments.max.address != 0) & (cluster_rank() == 0):
+    if (arguments.lse.address | arguments.max.address != 0) & (cluster_rank() == 0) & ~is_part(config, arguments):
         work = find_work_tile(config, arguments)
         writes = owns_head & (own_head < work.heads)
-        store(work_head_address(arguments.lse, work, own_head), lse, when=writes & (arguments.lse.address != 0))
+        store_lse(arguments, work.token, work.first_head + own_head, merged_max, merged_sum, writes)
         store_max(arguments, work.token, work.first_head + own_head, merged_max, writes)
+    if config.shares and is_part(config, arguments):
+        _finish_part(config, arguments, own_head, merged_max, merged_sum, owns_head & (cluster_rank() == 0))
+
+
+def _finish_part(config: DecodeConfig, arguments: Arguments, head: Int32, row_max: Float32, row_sum: Float32, writes: Boolean) -> None:
+    """Complete the slot of the block's part of its token, and merge all the parts if it is the last to do so."""
+    work, sharing = find_work_tile(config, arguments), smem_at(config.offsets.sharing)
+    store_part_stats(arguments, load_share(sharing), work.first_head + head, row_max, row_sum, writes & (head < work.heads))
+    bar_sync(PART_WRITTEN, 3 * WARPGROUP)
+    merger = Merger(config.kind, WARPGROUP, SCORE_SYNC, cluster_id(), work.first_head, work.heads, blocks_in_cluster(config))
+    merge_if_last(arguments, sharing, merger)
 
 
 def _send_stats(config: DecodeConfig, head: Int32, row_max: Float32, row_sum: Float32, full: Int32) -> None:
@@ -106,7 +130,7 @@ def _send_stats(config: DecodeConfig, head: Int32, row_max: Float32, row_sum: Fl
 
 
 def _store_merge_weights(config: DecodeConfig) -> tuple[Int32, Boolean, Float32, Float32]:
-    """Compute every block's weight in every head. Returns the thread's head, whether it comes first for it, its `row_max` and its lse."""
+    """Compute every block's weight in every head. Returns the thread's head, whether it comes first for it, `row_max` and `row_sum`."""
     size = blocks_in_cluster(config)
     lanes = config.max_cluster // PEERS_PER_THREAD  # per head
     lane_group = divide(thread() & WARPGROUP - 1, lanes)
@@ -125,7 +149,7 @@ def _store_merge_weights(config: DecodeConfig) -> tuple[Int32, Boolean, Float32,
     for peer, peer_sum, acc_scale in zip(peers, sums, acc_scales, strict=True):
         target = _weight_at(config, peer, head)
         store(target, where(normalises_before_merge(config), peer_sum, 1.0) * acc_scale * inverse, when=lane_group == head)
-    return head, (lane_group == head) & (first_peer == 0), row_max, natural_lse(row_max, row_sum)
+    return head, (lane_group == head) & (first_peer == 0), row_max, row_sum
 
 
 # The value warps' part
@@ -171,7 +195,7 @@ class MergePlan(NamedTuple):
     ownership: Ownership
     columns: list[Column]
     destinations: list[Destination]
-    first_slice: OutputSlice
+    first_slice: Any  # an OutputSlice; a block with many heads finds it later
 
 
 def plan_merge(config: DecodeConfig, arguments: Arguments, work: WorkTile, columns: list[Column]) -> MergePlan:
@@ -188,7 +212,8 @@ def plan_merge(config: DecodeConfig, arguments: Arguments, work: WorkTile, colum
         address = _fragment_at(config, (partial_o - owner * ownership.per_block) * size + cluster_rank(), lane() & 3, column.pair)
         remote = [mapa(address, owner), mapa(full, owner)]
         destinations.append(Destination(owner, address, *(pin(remote) if config.has_few_heads else remote)))
-    return MergePlan(ownership, columns, destinations, _find_slice(config, arguments, work, ownership, _first_to_reduce(config)))
+    first_slice = _find_slice(config, arguments, work, ownership, _first_to_reduce(config)) if config.has_few_heads else None
+    return MergePlan(ownership, columns, destinations, first_slice)
 
 
 @cute.jit
@@ -206,11 +231,23 @@ def merge_o(config: DecodeConfig, arguments: Arguments, work: WorkTile, plan: Me
         _send_all(config, plan, fragments)
     reduce_owned = _reduce_single_slice if const_expr(config.cluster) else _reduce_slices
     if const_expr(not config.has_few_heads):
-        reduce_owned(config, arguments, work, plan, has_gate=arguments.gate.address != 0)
-    elif arguments.gate.address == 0:  # with few heads every branch counts, and this one is taken while the fragments travel
+        _reduce_with_options(config, arguments, plan, reduce_owned)
+    elif (arguments.gate.address == 0) & ~is_part(config, arguments):  # every branch counts; this one is taken while the fragments travel
         reduce_owned(config, arguments, work, plan, has_gate=False)
     else:
-        reduce_owned(config, arguments, work, plan, has_gate=True)
+        _reduce_with_options(config, arguments, plan, reduce_owned)
+
+
+@cute.jit
+def _reduce_with_options(config: DecodeConfig, arguments: Arguments, plan: MergePlan, reduce_owned: Any) -> None:
+    """Reduce into the output, through any gate, or else into the slot of the block's part of its token."""
+    work = find_work_tile(config, arguments)
+    if const_expr(config.shares):
+        arguments = for_part(arguments, Share(*[own_share(config, arguments, field, 0) for field in Share._fields]))
+    first_slice = _find_slice(config, arguments, work, plan.ownership, _first_to_reduce(config))
+    reduce_owned(config, arguments, work, plan._replace(first_slice=first_slice), has_gate=arguments.gate.address != 0)
+    if is_part(config, arguments):
+        bar_arrive(PART_WRITTEN, 3 * WARPGROUP)
 
 
 def _fragment_at(config: DecodeConfig, index: Int32, quad: Int32, pair: Int32) -> Int32:

@@ -4,6 +4,8 @@ Each warp serves 16 rows of every tile, and its two halves look up two tiles at 
 padding costs no arithmetic. In other tiles an absent row is never read and becomes zeros: a weight of zero would not cancel a NaN.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import cutlass
@@ -38,7 +40,9 @@ from .pipeline import (
     find_work_tile,
     kv_state,
     mask_at,
+    own_share,
     row_at,
+    wait_for_inputs,
     warp_in_group,
     work_head_address,
 )
@@ -47,6 +51,8 @@ ALL_ROWS = 0xFFFF
 ROWS_AT_ONCE = 4  # whose addresses one lane collects before it copies them; 8 and 16 were slower
 IN_FLIGHT = 2  # tiles on their way to a block at once; more were up to 3% slower
 
+Stride = Callable[[], Int32]  # `_stride`, which is loaded at each use because the gather warps have no register for it
+
 
 def _sources(config: DecodeConfig, arguments: Arguments) -> tuple[Source, ...]:
     return (arguments.first, arguments.second)[: config.sources]
@@ -54,15 +60,14 @@ def _sources(config: DecodeConfig, arguments: Arguments) -> tuple[Source, ...]:
 
 def prefetch_indices(config: DecodeConfig, arguments: Arguments) -> None:
     """Prefetch the token's indices to L2, a line for each thread. That is safe while an earlier kernel is still writing them."""
-    token = cute.arch.block_idx()[1]  # among very many tokens this is the wrong one, which does no harm
+    token = arguments.first_token + cute.arch.block_idx()[1]  # among very many tokens this is the wrong one, which does no harm
     for source in _sources(config, arguments):
         prefetch(source.indices + to_u64(token) * source.index_stride + to_u64(thread() * 128), when=thread() * 32 < source.k)
 
 
 def prefetch_tables(config: DecodeConfig, arguments: Arguments) -> None:
     """Prefetch the token's row of each page table. An idle warpgroup calls it, so that they load beside the indices and not after."""
-    pdl_wait()
-    pdl_trigger()
+    wait_for_inputs(arguments)
     token, line = find_work_tile(config, arguments).token, thread() & WARPGROUP - 1
     for source in _sources(config, arguments):
         table, pages = find_table_row(source, token)
@@ -80,60 +85,83 @@ def prefetch_gate(config: DecodeConfig, arguments: Arguments) -> None:
 def gather(config: DecodeConfig, arguments: Arguments) -> None:
     """Copy the block's tiles of each source, and then signal `NO_MORE_TILES`.
 
-    The first source's tiles go round the cluster from the first block up, and the second's from the last down, which evens the loads.
+    Only then may the next kernel start. Its launch fetches its code, which this kernel would otherwise evict again.
     """
-    sources = _sources(config, arguments)
-    starts = (cluster_rank() * TILE, (blocks_in_cluster(config) - 1 - cluster_rank()) * TILE)
+    sources, stride = _sources(config, arguments), partial(_stride, config, arguments)
     work = find_work_tile(config, arguments)
     kv_head = 0 if any(storage.packed for storage in config.storages) else work.kv_head
     lists = [find_list(source, work.token, kv_head) for source in sources]
-    pdl_wait()
-    indices = [
-        [load_index(entries, _lane_entry(config, start, step)) for step in (0, 1)] for entries, start in zip(lists, starts, strict=False)
-    ]
-    pdl_trigger()
+    entries = [[_lane_entry(_start(config, arguments, number), stride, step) for step in (0, 1)] for number in range(config.sources)]
+    wait_for_inputs(arguments)
+    indices = [[load_index(own, entry) for entry in own_entries] for own, own_entries in zip(lists, entries, strict=True)]
     cluster_arrive()
     bar_sync(MBARRIERS_READY, config.threads)
     tile = Int32(0)
-    for view, source, entries, start, (index, next_index) in zip(config.views * 2, sources, lists, starts, indices, strict=False):
-        tile = _gather_source(view, source, work, find_bounds(entries, source, work.token, kv_head), start, index, next_index, tile)
+    for number, (view, source, own) in enumerate(zip(config.views * 2, sources, lists, strict=False)):
+        bounded = find_bounds(own, source, work.token, kv_head)
+        tile = _gather_source(view, source, work, bounded, _start(config, arguments, number), stride, indices[number], tile)
     _commit_stage(config, _acquire_stage(config, tile), Int32(NO_MORE_TILES), 0)
+    pdl_wait()  # so that a second launch cannot end before the first
+    pdl_trigger()
 
 
-def _lane_entry(config: DecodeConfig, start: Int32, steps: int = 0) -> Int32:
+def _start(config: DecodeConfig, arguments: Arguments, source: int) -> Int32:
+    """Return the first entry of the block's first tile of a source.
+
+    The first source's tiles go round the token's blocks from the first up, and the second's from the last down, which evens the loads.
+    """
+    first = (own_share(config, arguments, "part", 0) * blocks_in_cluster(config) + cluster_rank()) * TILE
+    return _stride(config, arguments) - TILE - first if source else first
+
+
+def _stride(config: DecodeConfig, arguments: Arguments) -> Int32:
+    """Return the entries from one of the block's tiles to its next."""
+    return own_share(config, arguments, "parts", 1) * blocks_in_cluster(config) * TILE
+
+
+def _lane_entry(start: Int32, stride: Stride, steps: int = 0) -> Int32:
     """Return the entry that this lane looks up, so many steps after the one that begins at `start`. A step is two of the block's tiles."""
-    return start + ((lane() >> 4) + 2 * steps) * blocks_in_cluster(config) * TILE + (thread() >> 5) * 16 + (lane() & 15)
+    return start + ((lane() >> 4) + 2 * steps) * stride() + (thread() >> 5) * 16 + (lane() & 15)
 
 
 @cute.jit
 def _gather_source(
-    config: DecodeConfig, source: Source, work: WorkTile, entries: Entries, start: Int32, index: Int32, next_index: Int32, tile: Int32
+    config: DecodeConfig,
+    source: Source,
+    work: WorkTile,
+    entries: Entries,
+    start: Int32,
+    stride: Stride,
+    indices: list[Int32],
+    tile: Int32,
 ) -> Int32:
     """Copy the block's tiles of one source, and return its count of tiles so far.
 
-    Indices are loaded two steps before their rows are copied, and pages one step.
+    Indices are loaded two steps before their rows are copied, and pages one step. `indices` has those of the first two steps.
     """
+    index, next_index = indices
     if const_expr(config.sources > 1):
         start = shfl(start, 0)  # or ptxas keeps what `load_index` derived from it, and spills
-    place = load_place(entries, _lane_entry(config, start), index)
+    place = load_place(entries, _lane_entry(start, stride), index)
+    copies_first = config.cluster is not None or config.loads_late  # in the largest cluster a block seldom takes a second step
     while in_range(start, entries.count):
         present = is_present(entries, place)
         addresses = config.row.locate(source, to_u64(place.page), to_u64(place.row), to_u64(work.kv_head))
-        start += blocks_in_cluster(config) * (2 * TILE)
-        if const_expr(config.cluster is None):
-            place, next_index = _look_ahead(config, entries, start, next_index)
+        start += 2 * stride()
+        if const_expr(not copies_first):
+            place, next_index = _look_ahead(entries, start, stride, next_index)
         for half in cutlass.range(2, unroll=1):
             if _is_worth_copying(present, half, tile):
                 _copy_tile(config, _acquire_stage(config, tile), addresses, present, half)
                 tile += 1
-        if const_expr(config.cluster is not None):  # such a block seldom takes a second step, and its first is urgent
-            place, next_index = _look_ahead(config, entries, start, next_index)
+        if const_expr(copies_first):
+            place, next_index = _look_ahead(entries, start, stride, next_index)
     return tile
 
 
-def _look_ahead(config: DecodeConfig, entries: Entries, start: Int32, index: Int32) -> tuple[Place, Int32]:
+def _look_ahead(entries: Entries, start: Int32, stride: Stride, index: Int32) -> tuple[Place, Int32]:
     """Start loading the page for the step that begins at `start`, and the index for the step after it."""
-    return load_place(entries, _lane_entry(config, start), index), load_index(entries, _lane_entry(config, start, 1))
+    return load_place(entries, _lane_entry(start, stride), index), load_index(entries, _lane_entry(start, stride, 1))
 
 
 @cute.jit

@@ -16,8 +16,10 @@ import cutlass
 from cutlass import Int32, cute
 
 from ...primitives.cluster import cluster_arrive, fence_mbarrier_init, mbarrier_init
-from ...primitives.threads import bar_arrive, setmaxnreg, thread
+from ...primitives.mma import fence_proxy_async
+from ...primitives.threads import bar_arrive, pdl_wait, setmaxnreg, thread
 from ..arguments import Arguments
+from ..sharing import find_share
 from .config import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .gather import gather, prefetch_gate, prefetch_indices, prefetch_tables
 from .pipeline import MBARRIERS_READY, blocks_in_cluster, find_work_tile, smem_at, wait_cluster_ready
@@ -30,13 +32,19 @@ REGISTERS_AT_LAUNCH = 128
 
 @cute.jit
 def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
-    """Give each warpgroup its role and its registers. Each finds its own work, and does what it can before `pdl_wait`.
+    """Give each warpgroup its role and its registers. Each finds its own work, and does what it can before `wait_for_inputs`.
 
     Every thread arrives at the cluster barrier once, which therefore opens when every block's mbarriers exist.
     """
     warpgroup = cute.arch.make_warp_uniform(thread() >> 7)
     registers = config.schedule.registers[config.sources - 1]
     prefetch_indices(config, arguments)
+    if config.shares and arguments.sharing.spare != 0:
+        pdl_wait()
+        find_share(
+            arguments, smem_at(config.offsets.sharing), smem_at(config.offsets.kv), cute.arch.block_idx()[1], config.threads, config.sources
+        )
+        fence_proxy_async()  # bulk copies will overwrite its table
     if warpgroup == 0:
         setmaxnreg(registers.gather, REGISTERS_AT_LAUNCH)
         gather(config, arguments)

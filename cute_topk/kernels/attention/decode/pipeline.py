@@ -14,8 +14,9 @@ from ...primitives.arithmetic import divide, fast_divmod, minimum, shift_right
 from ...primitives.asm import statement
 from ...primitives.cluster import cluster_size, cluster_wait, mbarrier_wait
 from ...primitives.memory import load, load_words, smem_base
-from ...primitives.threads import lane
+from ...primitives.threads import lane, pdl_wait_if
 from ..arguments import Arguments
+from ..sharing import load_share_field
 from .config import P_STAGES, DecodeConfig
 
 # Named barriers.
@@ -23,6 +24,7 @@ MBARRIERS_READY = 1  # score warps -> all others
 Q_READY = 2  # value warps -> score warps
 GATHER_SYNC, SCORE_SYNC, VALUE_SYNC = 3, 4, 5  # within one role
 MERGE_WEIGHTS_READY = 6  # score warps -> value warps
+PART_WRITTEN = 7  # value warps -> score warps
 
 NO_MORE_TILES = -1
 SOURCE_SHIFT = 16  # where two sources are stored differently, a mask has its source's number above its 16 rows
@@ -53,12 +55,28 @@ def find_work_tile(config: DecodeConfig, arguments: Arguments) -> WorkTile:
     x, y = (statement(f"mov.u32 $0, %ctaid.{axis};", results=[Int32])[0] for axis in "xy")  # read anew: ptxas would spill a kept value
     cluster = divide(x, config.cluster) if config.cluster else fast_divmod(x, tiling.cluster)[0]
     kv_head, within = fast_divmod(cluster >> bits, tiling.clusters_per_group)
+    token = arguments.first_token + minimum(y << bits | cluster & (Int32(1) << bits) - 1, arguments.tokens - 1)
     return WorkTile(
-        token=minimum(y << bits | cluster & (Int32(1) << bits) - 1, arguments.tokens - 1),
+        token=own_share(config, arguments, "token", token),
         kv_head=kv_head,
         first_head=kv_head * tiling.group_heads + within * config.heads,
         heads=minimum(tiling.group_heads - within * config.heads, config.heads),
     )
+
+
+def wait_for_inputs(arguments: Arguments) -> None:
+    """Wait for the kernel before, unless that is the call's first launch: it has waited for the inputs, and writes other tokens."""
+    pdl_wait_if(arguments.first_token == 0)
+
+
+def own_share(config: DecodeConfig, arguments: Arguments, field: str, otherwise: Any) -> Int32:
+    """Load a field of the block's `Share`, or return `otherwise` if the launch shares no tokens out."""
+    return load_share_field(arguments, smem_at(config.offsets.sharing), field, otherwise) if config.shares else Int32(otherwise)
+
+
+def is_part(config: DecodeConfig, arguments: Arguments) -> Boolean:
+    """Tell whether the block's token is cut into several parts."""
+    return own_share(config, arguments, "parts", 1) > 1
 
 
 def work_head_address(tensor: HeadTensor, work: WorkTile, head: Any) -> Int64:

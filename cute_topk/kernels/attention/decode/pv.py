@@ -25,7 +25,6 @@ from .pipeline import (
     WorkTile,
     acc_scales_at,
     barrier_at,
-    find_work_tile,
     is_own_tile,
     kv_state,
     load_per_head,
@@ -68,8 +67,6 @@ def accumulate(config: DecodeConfig, arguments: Arguments, work: WorkTile) -> No
         tiles = _add_all_tiles(config, warp, last, acc_o)
     else:
         tiles = _add_all_tiles(config, warp, usual, acc_o)
-    if const_expr(config.heads == 64 and config.sources > 1):  # such a main loop has no register to spare for `work`
-        work = find_work_tile(config, arguments)
     if normalises_before_merge(config) | (load(smem_at(config.offsets.exact_mode)) != 0):
         final = p_state(tiles)  # the score warps' `_commit_final_scales` fills it
         mbarrier_wait(barrier_at(config.offsets.p_full, final), final.phase)
@@ -160,11 +157,20 @@ def _pv_gemm(config: DecodeConfig, tile: Int32, warp: Int32, segments: tuple[Row
     def load_narrow(i: int, first_row: int) -> list[Int32]:
         return ldmatrix(row_at(config, kv, first_row + lane()) + segments[i].offset(columns[i] * 16), transposed=True)
 
-    def fetch_narrow(i: int, first_row: int) -> list[Int32]:
-        """Two columns of e2m1 share a load. Columns share their ratios as far as a group, or such a load, reaches."""
-        words = load_narrow(i - i % 2 if segments[i].dtype == "e2m1" else i, first_row)
+    def value_ratios(i: int, first_row: int) -> list[Int32]:
+        """Columns share their ratios as far as a group, or a load of e2m1, reaches."""
         sharing = max(max(row.scale_group, 32) // (64 if config.has_strided_columns else 16), 1)
-        return words + ratios(i - i % sharing, first_row) if scales_values else words
+        return ratios(i - i % sharing, first_row) if scales_values else []
+
+    def fetch_narrow(i: int, first_row: int) -> list[Int32]:
+        """Two columns of e2m1 share a load."""
+        words = load_narrow(i - i % 2 if segments[i].dtype == "e2m1" else i, first_row)
+        if not config.loads_late:
+            value_ratios(i, first_row)  # starts their load, whose result is cached
+        return words
+
+    def convert_narrow(i: int, first_row: int, k: int, words: list[Int32]) -> Iterator[AFragment]:
+        return _convert_narrow(segments[i], i, k, words, value_ratios(i, first_row))
 
     def fetch_16bit(i: int, first_row: int) -> list[Int32]:
         start = row_at(config, kv, first_row + (lane() >> 4) * 8 + (lane() & 7))
@@ -177,7 +183,7 @@ def _pv_gemm(config: DecodeConfig, tile: Int32, warp: Int32, segments: tuple[Row
             if not segment.narrow:
                 steps.append(Step(i, partial(fetch_16bit, i, first_row), partial(_convert_16bit, segment, k)))
             elif first_row % 32 == 0:
-                steps.append(Step(i, partial(fetch_narrow, i, first_row), partial(_convert_narrow, segment, i, k)))
+                steps.append(Step(i, partial(fetch_narrow, i, first_row), partial(convert_narrow, i, first_row, k)))
 
     if not use_wgmma and not scales_values:  # the ratios come with P
         steps[:EARLY_LOADS] = [step._replace(fetch=step.fetch().copy) for step in steps[:EARLY_LOADS]]
@@ -196,13 +202,12 @@ def _pv_gemm(config: DecodeConfig, tile: Int32, warp: Int32, segments: tuple[Row
             acc_o[i * size + j] = value
 
 
-def _convert_narrow(segment: RowSegment, column: int, k: int, fetched: list[Int32]) -> Iterator[AFragment]:
-    """Widen 32 rows of a column to f16, times their ratios if those were fetched too.
+def _convert_narrow(segment: RowSegment, column: int, k: int, words: list[Int32], ratios: list[Int32]) -> Iterator[AFragment]:
+    """Widen 32 rows of a column to f16, times their ratios if any are given.
 
     A word holds two channels of two rows. So rows g and g + 8 of the product are the column's channels 2 g and 2 g + 1.
     Of e2m1 it holds four channels: an even column takes the first and the third, and the next column the others.
     """
-    words, ratios = fetched[:4], fetched[4:]
     words = [prmt(word, 0, 0x3120) for word in words]
     by_channel = [widen_e4m3(e2m1_to_e4m3(word)[column % 2]) if segment.dtype == "e2m1" else WIDEN[segment.dtype](word) for word in words]
     if ratios:

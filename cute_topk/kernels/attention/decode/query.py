@@ -18,10 +18,10 @@ from ...primitives.cluster import cp_async_bulk, mbarrier_arrive_expect_tx, mbar
 from ...primitives.convert import max_abs_pairs, mul_pairs, pack, prmt, unpack
 from ...primitives.memory import load_if, load_words, store
 from ...primitives.mma import fence_proxy_async
-from ...primitives.threads import bar_arrive, bar_sync, lane, pdl_trigger, pdl_wait, reduce_lanes, redux, thread
+from ...primitives.threads import bar_arrive, bar_sync, lane, reduce_lanes, redux, thread
 from ..arguments import Arguments
 from .config import WARPGROUP, DecodeConfig
-from .pipeline import MBARRIERS_READY, Q_READY, VALUE_SYNC, WorkTile, smem_at, work_head_address
+from .pipeline import MBARRIERS_READY, Q_READY, VALUE_SYNC, WorkTile, is_part, smem_at, wait_for_inputs, work_head_address
 from .row import RowSegment
 
 MAGNITUDE = 0x7FFFFFFF
@@ -46,7 +46,7 @@ def prepare_query(config: DecodeConfig, arguments: Arguments, work: WorkTile) ->
     lanes = max(8, 32 // config.octets)  # per head
     tid = thread() & 2 * WARPGROUP - 1  # among the value warps
     _start_query_copy(config, arguments, work)
-    sink = load_sink(arguments.sink, work.first_head + tid, tid < work.heads)
+    sink = load_sink(arguments.sink, work.first_head + tid, (tid < work.heads) & ~is_part(config, arguments))
     scale = arguments.scale * LOG2_E
     if config.row.has_channel_scales:
         scale *= _store_key_scales(config, arguments.first.key_scale, work.kv_head)
@@ -89,9 +89,8 @@ def _start_query_copy(config: DecodeConfig, arguments: Arguments, work: WorkTile
     wanted = (lane() & ~8 < config.octets) & (head < work.heads) & (own_size > 0)
     bar_sync(MBARRIERS_READY, config.threads)
     mbarrier_arrive_expect_tx(full, work.heads * size, when=thread() == 2 * WARPGROUP)
-    pdl_wait()
+    wait_for_inputs(arguments)
     cp_async_bulk(smem_at(config.offsets.q + head * size + start), address, own_size, full, when=wanted)
-    pdl_trigger()
 
 
 def _load_head(config: DecodeConfig, head: Int32, lanes: int) -> list[Chunk]:

@@ -43,7 +43,8 @@ class Generation:
 
 _USUAL = Registers(gather=56, score=200, value=128)
 
-# The costs and rates are fitted to an H200, over 1 to 128 tokens, 8 to 128 heads and five cache layouts. They err by about 6%.
+# Fitted to an H200, but for the memory rate, which is an H100's. There, over 2 to 200 tokens, 16 to 128 heads and five cache layouts,
+# the estimates err by about 7%, and the plan that they choose is on average 1% slower than the best.
 HOPPER = Generation(
     blocks={
         8: (
@@ -58,7 +59,11 @@ HOPPER = Generation(
         ),
         32: (
             Schedule(
-                registers=(Registers(gather=64, score=192, value=128), _USUAL), qk_batch=4, pv_batch=2, merge_unroll=2, qk_accumulators=2
+                registers=(Registers(gather=64, score=192, value=128), _USUAL),
+                qk_batch=4,
+                pv_batch=2,
+                merge_unroll=2,
+                qk_accumulators=2,
             ),
             Costs(overhead=6.6, tile=1.42),
         ),
@@ -75,7 +80,7 @@ HOPPER = Generation(
     },
     sm_bytes_per_us=48e3,
     gpc_bytes_per_us=1030e3,
-    memory_bytes_per_us=3.9e6,
+    memory_bytes_per_us=3.0e6,
 )
 # Not measured: Hopper's table with the memory rate of a B200. Only the blocks that need no wgmma are built.
 BLACKWELL = replace(HOPPER, memory_bytes_per_us=7e6)

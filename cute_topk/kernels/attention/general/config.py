@@ -1,7 +1,8 @@
 """The general kernel's configuration, shared-memory layout and costs. Imports no compiler.
 
 A block serves one token and up to 16 heads. Its warps are grouped into *KV splits*. The splits take the token's tiles round-robin, and
-the warps of a split take a row's steps of 32 channels round-robin. Where the GPU has clusters, several blocks' splits can share a token.
+the warps of a split take a row's *spans* round-robin, each 1, 2 or 4 steps of 32 channels. Several blocks' splits can share a token, as a
+cluster or as parts (sharing.py).
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import ClassVar
 
 from ...contract import Device, Limits, SmemLayout
 from ...formats import Storage
-from ..arguments import AttentionConfig, Plan, Shape, Work
+from ..arguments import SHARING_SMEM, AttentionConfig, Plan, Shape, Work
 
 WARPS = 8  # as many as can have 255 registers each
 HEADS = 16  # per block: the M of mma.sync
@@ -20,13 +21,13 @@ STEP = 32  # channels: each of a row's four lanes loads eight
 MAX_KEY_STEPS, MAX_VALUE_STEPS = 5, 4  # per warp; more would spill
 PARTIAL_S_BYTES = HEADS * TILE * 4  # one warp's scores over its own channels
 PARTIAL_O_BYTES = HEADS * STEP * 4  # one step of one warp's `acc_o`
+LEAST_PART_TILES = 4  # for each split: fewer take no longer than merging a part does
 MAX_CLUSTER = 8  # the largest that every GPU with clusters allows
 
 # Rough costs, in microseconds.
 PER_WAVE = 4.0
 PER_TILE = 1.0  # one trip to memory
 MERGE = 2.0  # across a cluster
-LAST_RESORT = 1e9  # added to every estimate, since any tuned kernel that offers to serve a call is faster
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class GeneralConfig(AttentionConfig):
     warps_per_split: int
     key_steps: int  # per warp
     value_steps: int
+    span_steps: int  # in each span of the value channels; the other key channels have spans of one step
     has_clusters: bool  # and with them programmatic dependent launch
 
     @property
@@ -51,11 +53,12 @@ class GeneralConfig(AttentionConfig):
 
     @property
     def offsets(self) -> SmemLayout:
-        """The layout of shared memory. All of it holds float32."""
+        """The layout of shared memory. The first three parts hold float32."""
         return SmemLayout(
             partial_s=2 * WARPS * PARTIAL_S_BYTES,  # [split][buffer][warp]; tiles alternate between the two buffers
             partial_o=WARPS * self.value_steps * PARTIAL_O_BYTES,  # [split][warp][step]
             stats=WARPS * HEADS * 8,  # [split][head]: row_max and row_sum
+            sharing=SHARING_SMEM.end,
         )
 
     @property
@@ -70,6 +73,19 @@ class GeneralConfig(AttentionConfig):
     def use_pdl(self) -> bool:
         return self.has_clusters
 
+    @property
+    def spans(self) -> list[range]:
+        """A warp's steps, by span."""
+        firsts = [*range(0, self.value_steps, self.span_steps), *range(self.value_steps, self.key_steps)]
+        return [range(first, first + (self.span_steps if first < self.value_steps else 1)) for first in firsts]
+
+    @property
+    def least_part(self) -> int:
+        return LEAST_PART_TILES * TILE * self.kv_splits
+
+    def work_tiles(self, shape: Shape) -> int:
+        return math.prod(self.grid(shape, 1, 1))
+
     def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
         """Put along y the groups of heads that share a KV head in every source. Blocks that read the same rows are neighbours in x."""
         groups = math.lcm(*(source.kv_heads for source in shape.sources))
@@ -80,6 +96,12 @@ def supports(storage: Storage) -> bool:
     """Tell whether the kernel can read a cache. A float32 or e8m0 scale must cover whole steps, and e4m3 scales are for e2m1."""
     scaled = [segment for segment in storage.packed.segments if segment.scales] if storage.packed else []
     return all(segment.group % STEP == 0 or segment.data.dtype == "e2m1" for segment in scaled)
+
+
+def _steps_per_scale(storage: Storage) -> int:
+    """A packed row's span is one group of channels, so that a warp needs few scales and wide loads."""
+    group = storage.packed.segments[0].group if storage.packed else STEP
+    return min(max(group // STEP, 1), MAX_VALUE_STEPS)
 
 
 def variants(shape: Shape, limits: Limits) -> tuple[GeneralConfig]:
@@ -99,6 +121,7 @@ def variants(shape: Shape, limits: Limits) -> tuple[GeneralConfig]:
         warps_per_split=warps,
         key_steps=math.ceil(key_steps / warps),
         value_steps=math.ceil(value_steps / warps),
+        span_steps=min(map(_steps_per_scale, shape.sources)),
         has_clusters=limits.clusters,
     )
     return (config,)
@@ -107,8 +130,8 @@ def variants(shape: Shape, limits: Limits) -> tuple[GeneralConfig]:
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
     """Offer the kernel without a cluster, and at each cluster size that runs the whole call in one wave."""
     [config] = variants(shape, device.limits)
-    clusters = math.prod(config.grid(shape, work.tokens, 1))
+    clusters = work.tokens * config.work_tiles(shape)
     for size, per_wave in device.waves:
-        if size == 1 or (size <= MAX_CLUSTER and clusters <= per_wave):
+        if size == 1 or (size <= MAX_CLUSTER and (clusters <= per_wave or work.any_cluster)):
             tiles = sum(math.ceil(positions / (TILE * config.kv_splits * size)) for positions in work.positions)
-            yield Plan(LAST_RESORT + math.ceil(clusters / per_wave) * (PER_WAVE + tiles * PER_TILE) + MERGE * (size > 1), config, size)
+            yield Plan(math.ceil(clusters / per_wave) * (PER_WAVE + tiles * PER_TILE) + MERGE * (size > 1), config, size)

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Float32, Int32, const_expr, cute, range_constexpr
 
 from ...common.lse import LOWEST, load_sink
 from ...common.paging import head_address
@@ -19,9 +19,10 @@ from ...primitives.convert import pack
 from ...primitives.memory import load_words, store
 from ...primitives.threads import lane, sync_block
 from ..arguments import Arguments
-from ..softmax import gated, load_gate, output_scale, reduce_quad, store_lse, store_max
-from .config import HEADS, PARTIAL_O_BYTES, STEP, GeneralConfig
-from .load import ThreadCoord, lane_channels, load_channel_scales
+from ..sharing import Merger, for_part, merge_if_last, store_part_stats
+from ..softmax import gated_if_set, output_scale, reduce_quad, store_lse, store_max
+from .config import HEADS, PARTIAL_O_BYTES, GeneralConfig
+from .load import ThreadCoord, load_channel_scales, step_channel
 
 
 class SoftmaxState(NamedTuple):
@@ -66,7 +67,7 @@ def store_partial_o(
     For the second source, `previous_max` is `row_max` after the first, whose stored result is rescaled and added.
     """
     for step in range(config.value_steps):
-        scales = value_scale and load_channel_scales(value_scale, kv_head, lane_channels(config, coord, step).first, arguments.value_dim)
+        scales = value_scale and load_channel_scales(value_scale, kv_head, step_channel(config, coord, step), arguments.value_dim)
         for half in (0, 1):
             acc_o = [state.acc_o[4 * step + i // 2][2 * half + i % 2] for i in range(8)]
             if scales:
@@ -91,9 +92,13 @@ def merge_splits(config: GeneralConfig, arguments: Arguments, coord: ThreadCoord
         merged = Partial(Float32(LOWEST), Float32(0), [Float32(0)] * 8)
         for rank in range(coord.cluster_size):
             merged = _add_block(config, coord, merged, rank, step=i >> 1, half=i & 1)
-        _store_output(config, arguments, coord, merged, step=i >> 1, half=i & 1)
+        _store_output(config, for_part(arguments, coord.share), coord, merged, step=i >> 1, half=i & 1)
     if const_expr(config.clustered):
         _sync_splits(config)  # no block may exit while another reads its shared memory
+    if coord.share.parts > 1:
+        sync_block()
+        merger = Merger(coord.kind, config.threads, 0, coord.work_tile, coord.first_head, coord.block_heads, coord.cluster_size)
+        merge_if_last(arguments, coord.smem + config.offsets.sharing, merger)
 
 
 def _sync_splits(config: GeneralConfig) -> None:
@@ -131,20 +136,14 @@ def _store_output(config: GeneralConfig, arguments: Arguments, coord: ThreadCoor
     """Normalise eight channels of one head and write them. The lane that has channel 0 also writes the lse."""
     head = coord.heads[0] + 8 * half
     valid = where(half == 0, *coord.head_valid)
-    channel = lane_channels(config, coord, 0).first + step * (config.warps_per_split * STEP)
+    channel = step_channel(config, coord, step)
     store_lse(arguments, coord.token, head, merged.row_max, merged.row_sum, valid & (channel == 0))
     scale = output_scale(merged.row_max, merged.row_sum, load_sink(arguments.sink, head, valid))
     store_max(arguments, coord.token, head, merged.row_max, valid & (channel == 0))
+    store_part_stats(arguments, coord.share, head, merged.row_max, merged.row_sum, valid & (channel == 0))
     offset = to_u64(channel * 2)
     wanted = valid & (channel < arguments.value_dim)
-    out = _gated_if_set(arguments, coord, [value * scale for value in merged.acc_o], head, offset, wanted)
+    out = gated_if_set(coord.kind, arguments, coord.token, head, offset, [value * scale for value in merged.acc_o], wanted)
     store(
         head_address(arguments.out, coord.token, head) + offset, *(pack(coord.kind, *out[i : i + 2]) for i in range(0, 8, 2)), when=wanted
     )
-
-
-@cute.jit
-def _gated_if_set(arguments: Arguments, coord: ThreadCoord, out: list[Float32], head: Int32, offset: Int64, when: Boolean) -> list[Float32]:
-    if arguments.gate.address != 0:
-        out = gated(coord.kind, out, load_gate(arguments, coord.token, head, offset, 4, when))
-    return out

@@ -20,17 +20,34 @@ from ...contract import PagedTensor
 from ...formats import Storage
 from ...primitives.arithmetic import exp2, fmax, mul_rn, rcp, where, where_record
 from ...primitives.convert import pack, unpack
-from ...primitives.memory import load_words, load_words_if, store
-from ...primitives.mma import mma_sync, movmatrix
-from ...primitives.threads import ballot, bar_sync, lane, pdl_trigger, pdl_wait, shfl
+from ...primitives.memory import load_words, load_words_if, smem_base, store
+from ...primitives.mma import mma_sync, movmatrix, scale_rows
+from ...primitives.threads import ballot, bar_sync, lane, pdl_trigger, pdl_wait, shfl, vote_any
 from ..arguments import Arguments, Source
 from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place, query_address
+from ..sharing import find_share
 from ..softmax import LogitScale, apply_softcap, logit_scale, reduce_quad
-from .config import PARTIAL_S_BYTES, TILE, GeneralConfig
+from .config import PARTIAL_S_BYTES, STEP, TILE, GeneralConfig
 from .epilogue import SoftmaxState, merge_splits, store_partial_o
-from .load import CacheRow, Decoded, ThreadCoord, decode, fetch, lane_channels, load_channel_scales, thread_coord
+from .load import (
+    LINE_BYTES,
+    CacheRow,
+    Decoded,
+    ThreadCoord,
+    decode,
+    fetch,
+    grid_place,
+    load_channel_scales,
+    prefetch_row,
+    span_channels,
+    step_channel,
+    thread_coord,
+)
 
-Words = list[list[list[Int32]]]  # a lane's part of a tile, as `fetch` gave it: [step][half of the rows][word]
+MAX_EXPONENT = 8.0  # `row_max` moves only when a weight would pass 2^8, so `acc_o` is seldom rescaled
+
+Words = list[list[list[Int32]]]  # a lane's part of a tile, as `fetch` gave it: [span][half of the rows][word]
+Weights = list[list[Float32]]  # a lane's part of P: [head][its four rows]
 
 
 class Reader(NamedTuple):
@@ -59,15 +76,17 @@ class Lookahead(NamedTuple):
     values: Words  # empty if they are the keys
     present: Int32  # a bit for each row
     next_place: Place  # for the split's next tile
-    later_index: Int32  # for the tile after that
+    later_place: Place  # for the tile after that, whose rows are prefetched to L2
+    last_index: Int32  # for the tile after that
 
 
 def attend_general(config: GeneralConfig, arguments: Arguments) -> None:
     """Run the kernel. `row_max` and `row_sum` carry on from the first source to the second, but each has its own `acc_o`."""
-    coord = thread_coord(config, arguments)
     if config.use_pdl:
         pdl_wait()
         pdl_trigger()
+    share_tokens_out(config, arguments)
+    coord = thread_coord(config, arguments)
     row_max, row_sum = [Float32(LOWEST)] * 2, [Float32(0)] * 2
     for i, (storage, source) in enumerate(zip(config.sources, (arguments.first, arguments.second), strict=False)):
         kv_head = coord.first_head // (arguments.heads // source.kv_heads)
@@ -76,14 +95,21 @@ def attend_general(config: GeneralConfig, arguments: Arguments) -> None:
         value_scale = source.value_scale if storage.has_channel_scales else None
         store_partial_o(config, arguments, coord, state, value_scale, kv_head, previous_max=row_max if i else None)
         row_max, row_sum = state.row_max, state.row_sum
-    merge_splits(config, arguments, coord, row_max, row_sum)
+    merge_splits(config, arguments, thread_coord(config, arguments), row_max, row_sum)  # kept through the loop, it would spill
+
+
+@cute.jit
+def share_tokens_out(config: GeneralConfig, arguments: Arguments) -> None:
+    if arguments.sharing.spare != 0:
+        smem, (place, _) = config.offsets.at(smem_base()), grid_place(config, arguments)
+        find_share(arguments, smem.sharing, smem.partial_o, place, config.threads, len(config.sources))
 
 
 @cute.jit
 def attend_source(reader: Reader, state: SoftmaxState) -> SoftmaxState:
     """Fold the split's tiles of one source into the online softmax."""
-    splits = splits_in_cluster(reader)
-    first = reader.coord.split_in_cluster
+    splits = splits_of_token(reader)
+    first = reader.coord.share.part * reader.config.kv_splits * reader.coord.cluster_size + reader.coord.split_in_cluster
     query = load_query(reader)
     scale = logit_scale(reader.arguments)
     ahead = start_loads(reader, first)
@@ -100,25 +126,26 @@ def attend_tile(
     reader: Reader, query: Query, scale: LogitScale, state: SoftmaxState, ahead: Lookahead, tile: Int32, buffer: Int32
 ) -> tuple[SoftmaxState, Lookahead]:
     """Fold one tile into the softmax. Its registers are refilled with the split's next tile as soon as they have been used."""
-    splits = splits_in_cluster(reader)
+    splits = splits_of_token(reader)
     keys = decode_tile(reader, ahead.keys)
     acc_s = qk_gemm(reader, query, keys)
     next_keys = fetch_keys(reader, ahead.next_place)
     next_present = ballot(is_present(reader.entries, ahead.next_place))
-    later_place = load_place(reader.entries, lane_entry(tile + 2 * splits), ahead.later_index)
-    last_index = load_index(reader.entries, lane_entry(tile + 3 * splits))
+    prefetch_tile(reader, ahead.later_place)
+    last_place = load_place(reader.entries, lane_entry(tile + 3 * splits), ahead.last_index)
+    last_index = load_index(reader.entries, lane_entry(tile + 4 * splits))
 
     acc_s = reduce_scores(reader, acc_s, buffer)
-    state, p = online_softmax(reader.coord.kind, state, to_logits(scale, acc_s), ahead.present)
+    state, p = online_softmax(reader.arguments, state, to_logits(scale, acc_s), ahead.present)
     state = pv_gemm(reader, state, p, decode_tile(reader, ahead.values) if reader.storage.separate_values else keys)
-    return state, Lookahead(next_keys, fetch_values(reader, ahead.next_place), next_present, later_place, last_index)
+    return state, Lookahead(next_keys, fetch_values(reader, ahead.next_place), next_present, ahead.later_place, last_place, last_index)
 
 
 # Loads
 
 
-def splits_in_cluster(reader: Reader) -> Any:
-    return reader.config.kv_splits * reader.coord.cluster_size
+def splits_of_token(reader: Reader) -> Any:
+    return reader.config.kv_splits * reader.coord.cluster_size * reader.coord.share.parts
 
 
 def lane_entry(tile: Int32) -> Int32:
@@ -126,18 +153,32 @@ def lane_entry(tile: Int32) -> Int32:
 
 
 def start_loads(reader: Reader, tile: Int32) -> Lookahead:
-    """Fill the pipeline: start loading the first tile's rows, the second's pages and the third's indices."""
-    entries = [lane_entry(tile + i * splits_in_cluster(reader)) for i in range(3)]
+    """Fill the pipeline: start loading the first tile's rows, the next two's pages and the fourth's indices."""
+    entries = [lane_entry(tile + i * splits_of_token(reader)) for i in range(4)]
     indices = [load_index(reader.entries, entry) for entry in entries]
-    place, next_place = (load_place(reader.entries, entries[i], indices[i]) for i in range(2))
+    place, next_place, later_place = (load_place(reader.entries, entries[i], indices[i]) for i in range(3))
     present = ballot(is_present(reader.entries, place))
-    return Lookahead(fetch_keys(reader, place), fetch_values(reader, place), present, next_place, indices[2])
+    ahead = Lookahead(fetch_keys(reader, place), fetch_values(reader, place), present, next_place, later_place, indices[3])
+    prefetch_tile(reader, next_place)
+    return ahead
+
+
+def prefetch_tile(reader: Reader, place: Place) -> None:
+    """Prefetch a tile's rows to L2. Each half of a warp of the split takes other cache lines of them."""
+    config, arguments, source, storage = reader.config, reader.arguments, reader.source, reader.storage
+    tensors = [(source.keys, storage.key_split or arguments.dim, config.key_steps)]
+    tensors += [(source.values, arguments.value_dim, config.value_steps)] * storage.separate_values
+    step_bytes = STEP * (2 if storage.dtype in ("float16", "bfloat16") else 1)
+    for tensor, width, steps in tensors:
+        row = CacheRow(tensor, source.page_size.value, reader.kv_head, place, is_present(reader.entries, place))
+        for turn in range(math.ceil(steps * step_bytes / (2 * LINE_BYTES))):
+            prefetch_row(storage, row, width, (turn * config.warps_per_split + reader.coord.warp_in_split) * 2 + (lane() >> 4))
 
 
 def load_query(reader: Reader) -> Query:
     """Load the query as the A operand of Q @ K^T. Channels and heads that do not exist are zeros."""
     config, arguments, coord = reader.config, reader.arguments, reader.coord
-    steps = [lane_channels(config, coord, step).first for step in range(config.key_steps)]
+    steps = [step_channel(config, coord, step, step < config.value_steps) for step in range(config.key_steps)]
     heads = list(zip(coord.heads, coord.head_valid, strict=True))
     pairs = [
         [load_words_if(valid & (first < arguments.dim), query_address(arguments, coord.token, head, first), 4) for head, valid in heads]
@@ -174,8 +215,8 @@ def fetch_tile(reader: Reader, place: Place, tensor: PagedTensor, steps: int, wi
     """Start loading the warp's channels of a tile. Lane l loads from the rows l / 4 and l / 4 + 8."""
     places = [Place(*(shfl(part, (lane() >> 2) + 8 * half) for part in place)) for half in (0, 1)]
 
-    def fetch_row(place: Place, step: int) -> list[Int32]:
-        channels = lane_channels(reader.config, reader.coord, step)
+    def fetch_row(place: Place, span: range) -> list[Int32]:
+        channels = span_channels(reader.config, reader.coord, span)
         present = is_present(reader.entries, place) & (channels.first < width)
         own = tensor
         if split:  # the key lies in two tensors
@@ -184,14 +225,14 @@ def fetch_tile(reader: Reader, place: Place, tensor: PagedTensor, steps: int, wi
             channels = channels._replace(first=where(in_first, channels.first, channels.first - split))
         return fetch(reader.storage, CacheRow(own, reader.source.page_size.value, reader.kv_head, place, present), channels)
 
-    return [[fetch_row(place, step) for place in places] for step in range(steps)]
+    return [[fetch_row(place, span) for place in places] for span in reader.config.spans if span.start < steps]
 
 
 def decode_tile(reader: Reader, tile: Words) -> list[list[Decoded]]:
-    steps = [lane_channels(reader.config, reader.coord, step) for step in range(len(tile))]
+    spans = [span_channels(reader.config, reader.coord, span) for span in reader.config.spans]
     return [
         [decode(reader.storage, reader.coord.kind, words, channels) for words in halves]
-        for halves, channels in zip(tile, steps, strict=True)
+        for halves, channels in zip(tile, spans, strict=False)
     ]
 
 
@@ -199,19 +240,25 @@ def decode_tile(reader: Reader, tile: Words) -> list[list[Decoded]]:
 
 
 def qk_gemm(reader: Reader, query: Query, keys: list[list[Decoded]]) -> list[Float32]:
-    """Compute Q @ K^T over the warp's own channels. A step's scale multiplies its product in float32."""
+    """Compute Q @ K^T over the warp's own channels. A span's scale multiplies its product in float32."""
     zeros = [Float32(0)] * 4
     acc_s = [zeros, zeros]
-    for step, halves in enumerate(keys):
+    for span, halves in zip(reader.config.spans, keys, strict=False):
         for half, key in enumerate(halves):
             acc = acc_s[half] if key.scale is None else zeros
-            for (upper, lower), j in itertools.product((term[step] for term in query.terms), (0, 2)):
-                acc = mma_sync(reader.coord.kind, acc, [upper[j], lower[j], upper[j + 1], lower[j + 1]], key.pairs[j : j + 2])
+            for step, term, j in itertools.product(span, query.terms, (0, 2)):
+                (upper, lower), pairs = term[step], key.pairs[4 * (step - span.start) + j :][:2]
+                acc = mma_sync(reader.coord.kind, acc, [upper[j], lower[j], upper[j + 1], lower[j + 1]], pairs)
             if key.scale is not None:
-                scales = [shfl(key.scale, (lane() & 3) * 8 + 4 * i) for i in (0, 1)]
+                scales = scales_of_scores(key)
                 acc = [old + new * scales[i % 2] for i, (old, new) in enumerate(zip(acc_s[half], acc, strict=True))]
             acc_s[half] = acc
     return [s if query.scale is None else s * query.scale for s in acc_s[0] + acc_s[1]]
+
+
+def scales_of_scores(key: Decoded) -> list[Float32]:
+    """Fetch the scales of the two rows, among a half's eight, whose scores this lane holds."""
+    return [shfl(key.scale, (lane() & 3) * 8 + 4 * i) for i in (0, 1)]
 
 
 def sync_split(reader: Reader) -> None:
@@ -239,29 +286,48 @@ def to_logits(scale: LogitScale, acc_s: list[Float32]) -> list[Float32]:
     return [mul_rn(s, scale.outer) for s in acc_s]
 
 
-def online_softmax(kind: str, state: SoftmaxState, logits: list[Float32], present: Int32) -> tuple[SoftmaxState, list[Int32]]:
-    """Mask the absent rows, raise `row_max` and rescale the state. Returns that state, and P as the A operand of mma.sync."""
+def online_softmax(arguments: Arguments, state: SoftmaxState, logits: list[Float32], present: Int32) -> tuple[SoftmaxState, Weights]:
+    """Mask the absent rows, raise `row_max` if need be, and add the tile's weights to `row_sum`. Returns the new state and them."""
     present = present >> 2 * (lane() & 3)
     logits = [where(present & 1 << (i // 4 * 8 + i % 2) != 0, logit, -math.inf) for i, logit in enumerate(logits)]
     by_head = [logits[2 * m : 2 * m + 2] + logits[2 * m + 4 : 2 * m + 6] for m in (0, 1)]
-    row_max = [reduce_quad(functools.reduce(fmax, by_head[m], state.row_max[m]), fmax) for m in (0, 1)]
-    acc_scales = [exp2(state.row_max[m] - row_max[m]) for m in (0, 1)]
-    p = [[exp2(logit - row_max[m]) for logit in by_head[m]] for m in (0, 1)]
-    row_sum = [functools.reduce(operator.add, p[m], state.row_sum[m] * acc_scales[m]) for m in (0, 1)]
-    acc_o = [[value * acc_scales[i // 2] for i, value in enumerate(fragment)] for fragment in state.acc_o]
-    return SoftmaxState(row_max, row_sum, acc_o), [pack(kind, *p[m][2 * half : 2 * half + 2]) for half in (0, 1) for m in (0, 1)]
+    slack = where(arguments.max.address != 0, 0.0, MAX_EXPONENT)
+    state = raise_max_if_passed(state, [functools.reduce(fmax, head) for head in by_head], slack)
+    p = [[exp2(logit - state.row_max[m]) for logit in by_head[m]] for m in (0, 1)]
+    return state._replace(row_sum=[functools.reduce(operator.add, p[m], state.row_sum[m]) for m in (0, 1)]), p
 
 
-def pv_gemm(reader: Reader, state: SoftmaxState, p: list[Int32], values: list[list[Decoded]]) -> SoftmaxState:
-    """Add P @ V to `acc_o`. movmatrix turns a lane's pair of channels into a pair of rows, and the product gives those channels back."""
+@cute.jit
+def raise_max_if_passed(state: SoftmaxState, lane_max: list[Float32], slack: Float32) -> SoftmaxState:
+    if vote_any(fmax(lane_max[0] - state.row_max[0], lane_max[1] - state.row_max[1]) > slack):
+        state = raise_max(state, lane_max)
+    return state
+
+
+def raise_max(state: SoftmaxState, lane_max: list[Float32]) -> SoftmaxState:
+    row_max = [reduce_quad(fmax(new, old), fmax) for new, old in zip(lane_max, state.row_max, strict=True)]
+    acc_scales = [exp2(old - new) for new, old in zip(row_max, state.row_max, strict=True)]
+    row_sum = [old * acc_scale for old, acc_scale in zip(state.row_sum, acc_scales, strict=True)]
+    return SoftmaxState(row_max, row_sum, [scale_rows(fragment, acc_scales) for fragment in state.acc_o])
+
+
+def pv_gemm(reader: Reader, state: SoftmaxState, p: Weights, values: list[list[Decoded]]) -> SoftmaxState:
+    """Add P @ V to `acc_o`. movmatrix turns a lane's pair of channels into a pair of rows, and the product gives those channels back.
+
+    A span's scales multiply P, which has fewer elements. In float16 that could underflow, so there they multiply the values.
+    """
     kind = reader.coord.kind
     acc_o = list(state.acc_o)
-
-    def pair_of_rows(value: Decoded, j: int) -> Int32:
-        pair = value.pairs[j]
-        return movmatrix(pair if value.scale is None else pack(kind, *(x * value.scale for x in unpack(kind, pair))))
-
-    for step, halves in enumerate(values[: reader.config.value_steps]):
-        for j in range(4):
-            acc_o[4 * step + j] = mma_sync(kind, acc_o[4 * step + j], p, [pair_of_rows(value, j) for value in halves])
+    for span, halves in zip(reader.config.spans, values, strict=False):
+        if span.start >= reader.config.value_steps:
+            break
+        weights, pairs = p, [value.pairs for value in halves]
+        if halves[0].scale is not None and kind == "bf16":
+            scales = [scale for value in halves for scale in scales_of_scores(value)]
+            weights = [list(map(operator.mul, head, scales)) for head in p]
+        elif halves[0].scale is not None:
+            pairs = [[pack(kind, *(x * value.scale for x in unpack(kind, pair))) for pair in value.pairs] for value in halves]
+        a = [pack(kind, *weights[m][2 * half : 2 * half + 2]) for half in (0, 1) for m in (0, 1)]
+        for j, both in enumerate(zip(*pairs, strict=True), 4 * span.start):
+            acc_o[j] = mma_sync(kind, acc_o[j], a, [movmatrix(pair) for pair in both])
     return state._replace(acc_o=acc_o)

@@ -94,8 +94,11 @@ class WideConfig(AttentionConfig):
     def use_pdl(self) -> bool:
         return True
 
+    def work_tiles(self, shape: Shape) -> int:
+        return math.ceil(shape.heads / HEADS)
+
     def grid(self, shape: Shape, tokens: int, cluster: int) -> tuple[int, int]:
-        return tokens * math.ceil(shape.heads / HEADS) * cluster, 1
+        return tokens * self.work_tiles(shape) * cluster, 1
 
 
 def supports(storage: Storage) -> bool:

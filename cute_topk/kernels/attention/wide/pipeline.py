@@ -133,4 +133,4 @@ def find_work_tile(config: WideConfig, arguments: Arguments, wave: Int32) -> Wor
     """Return the block's work tile in a wave. Neighbouring blocks take the same token together, so its rows come from memory once."""
     index = cluster_id() if config.split_kv else cute.arch.block_idx()[0] + wave * cute.arch.grid_dim()[0]
     token = divide(index, _work_tiles_per_token(arguments))
-    return WorkTile(token, first_head=(index - token * _work_tiles_per_token(arguments)) * HEADS)
+    return WorkTile(arguments.first_token + token, first_head=(index - token * _work_tiles_per_token(arguments)) * HEADS)
