@@ -116,7 +116,9 @@ class AttentionProblem(Problem):
         self.out.fill_(math.nan)
 
     def is_close(self, out: torch.Tensor, tolerance: float = TOLERANCE) -> bool:
-        return bool(((out.float() - self.expected).norm(dim=-1) < tolerance * self.expected.norm(dim=-1)).all())
+        """Whether this is the output of the first tokens."""
+        expected = self.expected[: len(out)]
+        return bool(((out.float() - expected).norm(dim=-1) < tolerance * expected.norm(dim=-1)).all())
 
     def ours(self, *sources: Selected | Window, q: tuple[torch.Tensor, torch.Tensor] | None = None, **options: Any) -> Contender:
         return Contender(

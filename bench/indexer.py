@@ -131,11 +131,15 @@ class IndexerProblem(Problem):
         taken = taken.where(taken >= 0, taken[:, -1:])
         return bool((self.low.scatter(1, taken, -math.inf).amax(1) <= self.high.gather(1, taken).amin(1)).all())
 
+    def score(self) -> Tensor:
+        inputs = self.q, self.weights, IndexCache(self.cache), self.lens
+        return indexer_logits(*inputs, next_n=self.cell.next_n, page_table=self.table, out=self.logits)
+
     def ours(self) -> Tensor:
-        inputs, next_n = (self.q, self.weights, IndexCache(self.cache), self.lens), self.cell.next_n
         if self.cell.k is None:
-            return indexer_logits(*inputs, next_n=next_n, page_table=self.table, out=self.logits)
-        return indexer_select(*inputs, self.cell.k, next_n=next_n, page_table=self.table, out=self.positions)
+            return self.score()
+        inputs = self.q, self.weights, IndexCache(self.cache), self.lens
+        return indexer_select(*inputs, self.cell.k, next_n=self.cell.next_n, page_table=self.table, out=self.positions)
 
     def contenders(self, peers: Peers | None) -> dict[str, Contender]:
         calls: dict[str, Call] = {OURS: self.ours}

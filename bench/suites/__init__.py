@@ -2,12 +2,14 @@
 
 from .data import DATA
 from .formats import FORMATS
+from .general import GENERAL
 from .host import HOST
 from .indexer import INDEXER
 from .layer import LAYER
 from .options import OPTIONS
 from .rows import ROWS
 from .speed import ATTENTION, LENGTHS, TOKENS, TOPK
+from .steps import STEPS
 from .uneven import UNEVEN
 
 SUITES = {
@@ -17,9 +19,11 @@ SUITES = {
     "topk": TOPK,
     "attention": ATTENTION,
     "formats": FORMATS,
+    "general": GENERAL,
     "uneven": UNEVEN,
     "options": OPTIONS,
     "rows": ROWS,
+    "steps": STEPS,
     "tokens": TOKENS,
     "data": DATA,
     "lengths": LENGTHS,

@@ -132,7 +132,7 @@ MODELS = (("mla_fp8", 16), ("mla_fp8", 128), ("gqa_bf16", 24))
 CELLS = [
     *(TopkOptionsCell("top-k", *kind, rows, length, M) for kind in MAIN for length in (128 * K, M) for rows in (1, 32)),
     *(BlockMaxCell("block_max", dtype, 32, M, block_size) for dtype in ("bfloat16", "float32") for block_size in (8, 64)),
-    *(AttentionOptionsCell("attention", *model, tokens) for model in MODELS for tokens in (1, 32)),
+    *(AttentionOptionsCell("attention", *model, tokens) for model in MODELS for tokens in (1, 32, 128)),
     AttentionOptionsCell("prefill", "mla_bf16", 128, 2048),
 ]
 OPTIONS = Suite(

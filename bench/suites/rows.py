@@ -40,14 +40,16 @@ class RowsProblem(TopkProblem):
 
 
 def describe(record: Record) -> dict[str, str]:
+    """The contenders are sizes, in ascending order."""
     times = list(record.us.values())
-    steps = {rows: after / before for rows, (before, after) in enumerate(itertools.pairwise(times), start=2)}
+    pairs = dict(zip(list(record.us)[1:], itertools.pairwise(times), strict=True))
+    steps = {size: after / before for size, (before, after) in pairs.items()}
     worst = max(steps, key=steps.__getitem__)
     return {
         "first, µs": f"{times[0]:.1f}",
         "last, µs": f"{times[-1]:.1f}",
-        "worst step": f"{steps[worst] - 1:+.0%} at {worst} rows ({times[worst - 2]:.1f} to {times[worst - 1]:.1f} µs)",
-        f"steps over {STEEP - 1:.0%}": ", ".join(str(rows) for rows, step in steps.items() if step > STEEP) or "none",
+        "worst step": f"{steps[worst] - 1:+.0%} at {worst} ({pairs[worst][0]:.1f} to {pairs[worst][1]:.1f} µs)",
+        f"steps over {STEEP - 1:.0%}": ", ".join(size for size, step in steps.items() if step > STEEP) or "none",
     }
 
 

@@ -26,7 +26,7 @@ def test_wrong_and_unranked_contenders_stay_out_of_the_means():
 
 def test_the_worst_step_is_found():
     row = rows.describe(Record("sweep", "a", {}, {"1": 4, "2": 4.4, "3": 6.6, "4": 6, "5": 7.8}))
-    assert row["worst step"] == "+50% at 3 rows (4.4 to 6.6 µs)"
+    assert row["worst step"] == "+50% at 3 (4.4 to 6.6 µs)"
     assert row["steps over 25%"] == "3, 5"
 
 
