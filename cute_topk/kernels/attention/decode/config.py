@@ -46,7 +46,7 @@ class DecodeConfig(AttentionConfig):
     kv_stages: int
     schedule: Schedule
     cluster: int | None = None  # `max_cluster`, if the kernel is compiled for that size alone; else each launch chooses
-    shares: bool = True  # can share tokens out. That code costs any other call up to half a microsecond
+    shares: bool = True  # has the code that shares tokens out, which costs any other call up to half a microsecond
     source: int = 0  # the one whose tiles the code at hand is for: see `views`
 
     @property
@@ -272,10 +272,10 @@ def _can_be_built(config: DecodeConfig, limits: Limits) -> bool:
 
 
 @lru_cache(maxsize=256)
-def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
+def _offered(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
     """List one kernel for each number of heads per block, up to the first that holds all the query heads of a KV head.
 
-    The largest serves most calls, and is also built without sharing; but many heads on 16-bit rows are mostly the wide kernel's.
+    The largest serves most calls, so it leaves sharing to a stand-in; but many heads on 16-bit rows are mostly the wide kernel's.
     """
     if limits.arch not in GENERATIONS or not _applies(shape):
         return ()
@@ -294,16 +294,21 @@ def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
         found.insert(0, replace(found[0], cluster=found[0].max_cluster, shares=False))
     found = [config for config in found if _can_be_built(config, limits)]
     if found and (found[-1].has_few_heads or found[-1].row.keys[0].narrow):
-        found.insert(-1, replace(found[-1], shares=False))
+        found[-1] = replace(found[-1], shares=False)
     return tuple(found)
+
+
+def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
+    """List the kernels that `plans` offers, and their stand-ins for launches that share tokens out."""
+    offered = _offered(shape, limits)
+    return (*offered, *(config.for_sharing for config in offered if config.least_part and not config.shares))
 
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
     """Offer every kernel at every cluster size that is worth estimating."""
     if not work.aligned:
         return
-    built = variants(shape, device.limits)
-    for config in (config for config in built if not (config.shares and replace(config, shares=False) in built)):
+    for config in _offered(shape, device.limits):
         clusters = work.tokens * config.work_tiles(shape)
         for cluster, per_wave in device.waves:
             largest = config.max_cluster if clusters <= per_wave or work.any_cluster else MAX_CLUSTER_IN_WAVES
