@@ -115,9 +115,11 @@ class AttentionProblem(Problem):
     def spoil_output(self) -> None:
         self.out.fill_(math.nan)
 
-    def is_close(self, out: torch.Tensor, tolerance: float = TOLERANCE) -> bool:
-        """Whether this is the output of the first tokens."""
-        expected = self.expected[: len(out)]
+    def is_close(self, out: torch.Tensor, tolerance: float = TOLERANCE, tokens: int | None = None) -> bool:
+        """Whether this is the output of all tokens, or of so many of the first."""
+        expected = self.expected[:tokens]
+        if out.shape != expected.shape:
+            return False
         return bool(((out.float() - expected).norm(dim=-1) < tolerance * expected.norm(dim=-1)).all())
 
     def ours(self, *sources: Selected | Window, q: tuple[torch.Tensor, torch.Tensor] | None = None, **options: Any) -> Contender:

@@ -36,7 +36,8 @@ class TokensCell(AttentionCell):
                 replace(own, indices=own.indices[:tokens], page_table=table) for own, table in zip(problem.sources(), tables, strict=True)
             ]
             q, out = problem.q[:tokens], problem.out[:tokens]
-            return Contender(lambda: sparse_attention(q, *sources, scale=problem.scale, sink=problem.sink, out=out), problem.is_close)
+            is_right = functools.partial(problem.is_close, tokens=tokens)
+            return Contender(lambda: sparse_attention(q, *sources, scale=problem.scale, sink=problem.sink, out=out), is_right)
 
         return {str(tokens): first(tokens) for tokens in range(1, self.tokens + 1)}
 

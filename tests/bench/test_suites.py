@@ -44,6 +44,12 @@ def test_the_signature_that_is_warmed_up_is_the_one_called(model):
     assert cell.signatures() == [Attention(dtype=torch.bfloat16, heads=4, caches=caches)]
 
 
+def test_an_output_that_lacks_tokens_is_wrong_unless_only_those_were_asked_for():
+    problem = AttentionCell("few", "mla_bf16", 4, 3, context=64, k=16).problem(0, CPU)
+    assert problem.is_close(problem.expected) and problem.is_close(problem.expected[:2], tokens=2)
+    assert not any(problem.is_close(problem.expected[:tokens]) for tokens in (0, 1, 2))
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
