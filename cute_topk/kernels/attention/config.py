@@ -8,7 +8,6 @@ Each family of kernels has a `config` module with three functions:
 """
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..contract import Device, KernelConfig, Limits, zeros
@@ -29,7 +28,7 @@ MOST_SHARING_TOKENS = 4096  # each needs a word of shared memory; so many hide a
 INVARIANT_TOKENS, INVARIANT_POSITIONS = (1, 32, 128), 2048  # the calls that one batch-invariant plan must suit
 INVARIANT_SLACK = 1.45  # what it may lose on the batches, by the estimates, for the sake of one token
 TAIL_GAIN = 0.97  # the estimates must promise this much of one launch's time, or less, for a second
-HEADS_TRIED = 3  # ways to cut a batch
+CUTS_TRIED = 3  # ways to divide a batch between two launches
 
 
 class Lengths(NamedTuple):
@@ -87,10 +86,10 @@ def choose(
     return [_launch(shape, plan, range(tokens), _sharing(shape, device, plan, tokens, spare, SPARE_SHARE, room))]
 
 
-def _plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
+def _plans(shape: Shape, device: Device, work: Work) -> list[Plan]:
     """The general kernel serves only what no tuned kernel offers to."""
     tuned = [plan for family in (decode, wide) for plan in family.plans(shape, device, work)]
-    yield from tuned or general.plans(shape, device, work)
+    return tuned or list(general.plans(shape, device, work))
 
 
 def _fastest(shape: Shape, device: Device, work: Work) -> Plan:
@@ -99,7 +98,7 @@ def _fastest(shape: Shape, device: Device, work: Work) -> Plan:
 
 def _slowdowns(shape: Shape, device: Device, work: Work) -> dict[Plan, float]:
     """Return each plan, without its time, and that time over the least."""
-    plans = list(_plans(shape, device, work))
+    plans = _plans(shape, device, work)
     least = min(plan.microseconds for plan in plans)
     return {plan._replace(microseconds=0): plan.microseconds / least for plan in plans}
 
@@ -116,12 +115,12 @@ def _even_launches(shape: Shape, device: Device, work: Work, room: int) -> list[
     """Serve tokens of about one length. If they would fill the last wave badly, those of that wave get a launch of their own."""
     plans = sorted(_plans(shape, device, work), key=lambda plan: plan.microseconds)
     best, least = [(plans[0], range(work.tokens))], plans[0].microseconds * TAIL_GAIN
-    heads = dict.fromkeys(_tokens_in_whole_waves(shape, device, plan, work.tokens) for plan in plans)
-    for head in [head for head in heads if work.tokens / 2 <= head < work.tokens][:HEADS_TRIED]:
-        cut = [(_fastest(shape, device, work._replace(tokens=len(own))), own) for own in (range(head), range(head, work.tokens))]
-        (first, _), (second, _) = cut
+    cuts = dict.fromkeys(_tokens_in_whole_waves(shape, device, plan, work.tokens) for plan in plans)
+    for cut in [cut for cut in cuts if work.tokens / 2 <= cut < work.tokens][:CUTS_TRIED]:
+        pair = [(_fastest(shape, device, work._replace(tokens=len(own))), own) for own in (range(cut), range(cut, work.tokens))]
+        (first, _), (second, _) = pair
         if (total := first.config.time_before_second_launch(first.microseconds) + second.microseconds) < least:
-            best, least = cut, total
+            best, least = pair, total
     plan, spare = plans[0], 0
     if len(best) == 1 and not plan.config.clustered and plan.config.least_part:  # parts stand in for the clusters that this GPU lacks
         spare = work.tokens * (min(sum(work.positions) // plan.config.least_part, MAX_PARTS) - 1)

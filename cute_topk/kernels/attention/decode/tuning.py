@@ -59,11 +59,7 @@ HOPPER = Generation(
         ),
         32: (
             Schedule(
-                registers=(Registers(gather=64, score=192, value=128), _USUAL),
-                qk_batch=4,
-                pv_batch=2,
-                merge_unroll=2,
-                qk_accumulators=2,
+                registers=(Registers(gather=64, score=192, value=128), _USUAL), qk_batch=4, pv_batch=2, merge_unroll=2, qk_accumulators=2
             ),
             Costs(overhead=6.6, tile=1.42),
         ),

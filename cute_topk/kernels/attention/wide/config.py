@@ -117,12 +117,12 @@ def variants(shape: Shape, limits: Limits) -> tuple[WideConfig, ...]:
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
     """Offer one block for each SM, or a cluster for each work tile. Memory's limit is left out, since it binds every plan alike."""
-    work_tiles = work.tokens * math.ceil(shape.heads / HEADS)
 
     def per_work_tile(splits: int) -> float:
         return PER_WORK_TILE + PER_TILE * sum(math.ceil(positions / (TILE * splits)) for positions in work.positions)
 
     for config in variants(shape, device.limits):
+        work_tiles = work.tokens * config.work_tiles(shape)
         if not config.split_kv:
             yield Plan(LAUNCH + math.ceil(work_tiles / device.sm_count) * per_work_tile(1), config, max_blocks=device.sm_count)
             continue
