@@ -7,7 +7,7 @@ from ..common.vectors import CHANNELS, group_amax, load_vector, scale_by_power_o
 from ..formats import BITS, E4M3_MAX, SMALLEST_AMAX
 from ..primitives.arithmetic import div_rn, divide, fmax, in_range, minimum, to_u64, where
 from ..primitives.asm import as_bits
-from ..primitives.convert import narrow_to_e4m3, pack, unpack
+from ..primitives.convert import narrow_to_e4m3, pack_pairs, unpack
 from ..primitives.memory import load, load_per_row, store, store_narrow
 from ..primitives.threads import pdl_trigger, pdl_wait, thread
 from .config import THREADS, AppendIndexConfig, Arguments
@@ -31,7 +31,7 @@ def append_index(config: AppendIndexConfig, arguments: Arguments) -> None:
         values, scale = _quantise(arguments, values, lanes)
         words = [narrow_to_e4m3(values[first : first + 4], config.has_fp8) for first in (0, 4)]
     else:
-        words, scale = [pack(config.key_kind, *values[first : first + 2]) for first in range(0, CHANNELS, 2)], Float32(1.0)
+        words, scale = pack_pairs(config.key_kind, values), Float32(1.0)
     page = divide(slot, keys.page_size)
     place, exists = Place(page, slot - page * keys.page_size), in_range(slot, keys.pages * keys.page_size)
     _store(key_address(keys, place) + to_u64(channel * (BITS[config.key_kind] // 8)), words, exists)

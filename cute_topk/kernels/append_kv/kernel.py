@@ -12,7 +12,7 @@ from ..common.vectors import CHANNELS, group_amax, load_vector, scale_by_power_o
 from ..formats import BITS, E2M1_MAX, FORMATS, KINDS, SMALLEST_E4M3, Field, Segment
 from ..primitives.arithmetic import div_rn, divide, fmax, in_range, minimum, to_u64, where, where_record
 from ..primitives.asm import as_bits
-from ..primitives.convert import narrow_to_e2m1, narrow_to_e4m3, pack, unpack, widen_e4m3
+from ..primitives.convert import narrow_to_e2m1, narrow_to_e4m3, pack_pairs, unpack, widen_e4m3
 from ..primitives.memory import load_per_row, store, store_narrow
 from ..primitives.threads import pdl_trigger, pdl_wait, thread
 from .config import THREADS, AppendConfig, Arguments
@@ -78,7 +78,7 @@ def _append_packed(config: AppendConfig, arguments: Arguments, token: Int32, slo
             stores_scale = within & segment.group - 1 == 0
             store_narrow(address(scales, divide(within, segment.group)), scale, BITS[scales.dtype], when=wanted & stores_scale)
         else:
-            stored = words if KINDS[config.dtype] == data.dtype else [pack(data.dtype, *values[i : i + 2]) for i in range(0, CHANNELS, 2)]
+            stored = words if KINDS[config.dtype] == data.dtype else pack_pairs(data.dtype, values)
         store(address(data, within), *stored, when=wanted)
     for byte in format.padding:
         store_narrow(address(byte), Int32(0), 8, when=exists & (thread() == 0))

@@ -20,7 +20,7 @@ from ..common.paging import head_address
 from ..contract import HeadTensor
 from ..primitives.arithmetic import clamp, divide, exp2, fmax, in_range, maximum, minimum, to_u64, where, where_record
 from ..primitives.asm import statement
-from ..primitives.convert import pack, unpack
+from ..primitives.convert import pack_pairs, unpack
 from ..primitives.memory import atomic_add_global, load, load_if, load_words, load_words_if, store
 from ..primitives.threads import bar_sync, lane, reduce_lanes, redux, shfl, sync_block, thread, warp, warp_scan
 from .arguments import MAX_PARTS, SHARING_SMEM, SLOT_STATS_BYTES, TOKEN_COST, UNIT, Arguments
@@ -195,11 +195,7 @@ def _merge_head(kind: str, arguments: Arguments, share: Share, head: Int32) -> N
         for first in cutlass.range(0, share.parts, PARTS_AT_ONCE, unroll=1):
             out = _add_parts(kind, arguments, share, head, offset, wanted, weight, first, out)
         out = gated_if_set(kind, arguments, share.token, head, offset, out, wanted)
-        store(head_address(arguments.out, share.token, head) + offset, *_pairs(kind, out), when=wanted)
-
-
-def _pairs(kind: str, values: list[Float32]) -> list[Int32]:
-    return [pack(kind, *values[i : i + 2]) for i in range(0, len(values), 2)]
+        store(head_address(arguments.out, share.token, head) + offset, *pack_pairs(kind, out), when=wanted)
 
 
 def _add_parts(

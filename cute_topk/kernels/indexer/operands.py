@@ -6,10 +6,8 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..contract import Divisor
 from ..primitives.arithmetic import fast_divmod, fmax_nan, in_range, to_u64, where
-from ..primitives.memory import load_float, load_if, prefetch
+from ..primitives.memory import LINE_BYTES, load_float, load_if, prefetch
 from .arguments import TILE, HopperArguments, Problem
-
-LINE_BYTES = 128
 
 
 def load_weight(problem: Problem, row: Int32, head: Int32, exists: Boolean) -> Float32:

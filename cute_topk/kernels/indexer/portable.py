@@ -21,12 +21,12 @@ from ..common.vectors import CHANNELS, group_amax, load_vector, scale_by_power_o
 from ..primitives.arithmetic import divide, fast_divmod, fma, in_range, minimum, to_u64, where
 from ..primitives.asm import as_float
 from ..primitives.convert import narrow_to_e4m3, unpack, widen_e4m3
-from ..primitives.memory import load_unaligned, load_words, prefetch, smem_base, store
+from ..primitives.memory import LINE_BYTES, load_unaligned, load_words, prefetch, smem_base, store
 from ..primitives.mma import mma_sync
 from ..primitives.threads import lane, pdl_trigger, pdl_wait, reduce_lanes, shfl, sync_block, thread, warp
 from .arguments import TILE, PortableArguments
 from .config import PortableConfig
-from .operands import LINE_BYTES, finish_score, first_column, load_page, load_weight, prefetch_lens_and_table, prefetch_weight, relu
+from .operands import finish_score, first_column, load_page, load_weight, prefetch_lens_and_table, prefetch_weight, relu
 from .schedule import Run, for_each_run, tally
 
 FRAGMENT_BYTES = 32 * 16  # 32 channels of 8 columns, 16 bytes for each lane

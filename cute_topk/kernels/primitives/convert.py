@@ -23,6 +23,11 @@ def pack(kind: str, low: Any, high: Any) -> Int32:
     return compute(f"cvt.rn.{kind}x2.f32 $0, $2, $1;", low, high)
 
 
+def pack_pairs(kind: str, values: list[Float32]) -> list[Int32]:
+    """Round an even number of floats to pairs of neighbours."""
+    return [pack(kind, *values[i : i + 2]) for i in range(0, len(values), 2)]
+
+
 def unpack(kind: str, pair: Int32) -> list[Float32]:
     """Convert a pair to two floats."""
     if kind == "bf16":

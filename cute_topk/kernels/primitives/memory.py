@@ -12,6 +12,8 @@ from .arithmetic import INT_MAX, INT_MIN, clamp, join_words, where
 from .asm import registers, statement
 from .convert import unpack
 
+LINE_BYTES = 128  # of the L2 cache
+
 
 def _space(address: Any) -> str:
     return "global" if isinstance(address, Int64) else "shared"

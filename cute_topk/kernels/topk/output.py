@@ -11,7 +11,7 @@ from ..common.paging import table_row
 from ..contract import Matrix
 from ..primitives.arithmetic import INT_MAX, INT_MIN, bfind, divide, in_range, minimum, to_u64, where
 from ..primitives.asm import Fixed
-from ..primitives.memory import load, load_if, load_per_row_wide, prefetch, store, store_narrow
+from ..primitives.memory import LINE_BYTES, load, load_if, load_per_row_wide, prefetch, store, store_narrow
 from ..primitives.threads import thread
 from .block import Block
 from .config import OutputForm
@@ -20,7 +20,6 @@ from .schedule import RowWork
 from .scores import minus_infinity
 
 _GROUP = 2  # winners whose table entries and scores a thread loads at once, in the general form
-_LINE_BYTES = 128  # of the L2 cache
 
 # A mapping takes the index of a thread's first winner and the positions of its winners, and returns what to write.
 _Mapping = Callable[[Int32, list[Int32]], list[Int32]]
@@ -38,7 +37,7 @@ def find_page_table(block: Block, work: RowWork) -> RowWork:
 
 def prefetch_page_table(work: RowWork) -> None:
     """Prefetch the row's page table to L2, one line a thread. With tiny pages that covers only the table's start."""
-    entry = (thread() * work.parts + work.part) * (_LINE_BYTES // 4)
+    entry = (thread() * work.parts + work.part) * (LINE_BYTES // 4)
     prefetch(work.table + to_u64(entry * 4), when=entry < work.pages)
 
 

@@ -15,7 +15,7 @@ from ...contract import Scales
 from ...primitives.arithmetic import LOG2_E, fmax, maximum, minimum, rcp, to_u64, where, where_record
 from ...primitives.asm import as_bits, as_float
 from ...primitives.cluster import cp_async_bulk, mbarrier_arrive_expect_tx, mbarrier_wait
-from ...primitives.convert import max_abs_pairs, mul_pairs, pack, prmt, unpack
+from ...primitives.convert import max_abs_pairs, mul_pairs, pack, pack_pairs, prmt, unpack
 from ...primitives.memory import load_if, load_words, store
 from ...primitives.mma import fence_proxy_async
 from ...primitives.threads import bar_arrive, bar_sync, lane, reduce_lanes, redux, thread
@@ -136,7 +136,7 @@ def _convert_and_store(config: DecodeConfig, head: Int32, chunk: Chunk, power: F
         if config.row.has_channel_scales:
             scales = [load_words(smem_at(config.offsets.key_scales + chunk.number * 32 + skip), 4, Float32) for skip in (0, 16)]
             values = [value * scale for value, scale in zip(values, scales[0] + scales[1], strict=True)]
-        words = [pack(segment.kind, *values[i : i + 2]) for i in range(0, 8, 2)]
+        words = pack_pairs(segment.kind, values)
     _store_chunk(config, head, chunk, words)
     if config.needs_residual(segment):
         rounded = [value for word in words for value in unpack(segment.kind, word)]

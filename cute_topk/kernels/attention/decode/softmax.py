@@ -25,7 +25,7 @@ from cutlass import Boolean, Float32, Int32, const_expr, cute
 from ...primitives.arithmetic import LOG2_E, exp2, fabs, fma, fmax, mul_rn, rcp, tanh, where
 from ...primitives.asm import pin
 from ...primitives.cluster import mbarrier_arrive, mbarrier_test, mbarrier_wait
-from ...primitives.convert import pack
+from ...primitives.convert import pack_pairs
 from ...primitives.memory import load, load_if, load_words, store
 from ...primitives.mma import fence_proxy_async, stmatrix
 from ...primitives.threads import bar_red_or, bar_sync, lane, shfl_xor, sync_warp, thread
@@ -195,7 +195,7 @@ def _store_p(config: DecodeConfig, state: PipelineState, p: list[Float32], scale
     target = p_at(config, state) + (2 * warp_in_group() + (matrix & 1)) * (config.heads * 16) + (lane() >> 4) * 128 + (lane() & 7) * 16
     for copy, segment in enumerate(config.row.values):
         chosen = p if segment.narrow else unbiased
-        pairs = [pack(segment.kind, *chosen[i : i + 2]) for i in range(0, len(chosen), 2)]
+        pairs = pack_pairs(segment.kind, chosen)
         for first in range(0, len(pairs), 4):
             stmatrix(target + copy * config.p_bytes + first * 64, *pairs[first : first + 4], transposed=True)
 

@@ -15,7 +15,7 @@ from ...common.paging import head_address
 from ...contract import Scales
 from ...primitives.arithmetic import exp2, fmax, to_u64, where
 from ...primitives.cluster import cluster_arrive, cluster_wait, ld_dsmem, mapa
-from ...primitives.convert import pack
+from ...primitives.convert import pack_pairs
 from ...primitives.memory import load_words, store
 from ...primitives.threads import lane, sync_block
 from ..arguments import Arguments
@@ -144,6 +144,4 @@ def _store_output(config: GeneralConfig, arguments: Arguments, coord: ThreadCoor
     offset = to_u64(channel * 2)
     wanted = valid & (channel < arguments.value_dim)
     out = gated_if_set(coord.kind, arguments, coord.token, head, offset, [value * scale for value in merged.acc_o], wanted)
-    store(
-        head_address(arguments.out, coord.token, head) + offset, *(pack(coord.kind, *out[i : i + 2]) for i in range(0, 8, 2)), when=wanted
-    )
+    store(head_address(arguments.out, coord.token, head) + offset, *pack_pairs(coord.kind, out), when=wanted)

@@ -20,7 +20,7 @@ from ...contract import PagedTensor
 from ...formats import Storage
 from ...primitives.arithmetic import exp2, fmax, mul_rn, rcp, where, where_record
 from ...primitives.convert import pack, unpack
-from ...primitives.memory import load_words, load_words_if, smem_base, store
+from ...primitives.memory import LINE_BYTES, load_words, load_words_if, smem_base, store
 from ...primitives.mma import mma_sync, movmatrix, scale_rows
 from ...primitives.threads import ballot, bar_sync, lane, pdl_trigger, pdl_wait, shfl, vote_any
 from ..arguments import Arguments, Source
@@ -30,7 +30,6 @@ from ..softmax import LogitScale, apply_softcap, logit_scale, reduce_quad
 from .config import PARTIAL_S_BYTES, STEP, TILE, GeneralConfig
 from .epilogue import SoftmaxState, merge_splits, store_partial_o
 from .load import (
-    LINE_BYTES,
     CacheRow,
     Decoded,
     ThreadCoord,

@@ -14,14 +14,13 @@ from ...primitives.arithmetic import divide, maximum, minimum, to_u64, where
 from ...primitives.asm import as_float, pin
 from ...primitives.cluster import cluster_id, cluster_rank, cluster_size
 from ...primitives.convert import E2M1_AS_E4M3, WIDEN, e2m1_to_e4m3, mul_pairs, pack, prmt, unpack, widen_e4m3
-from ...primitives.memory import load_if, load_words_if, prefetch, smem_base
+from ...primitives.memory import LINE_BYTES, load_if, load_words_if, prefetch, smem_base
 from ...primitives.threads import lane, shfl, warp
 from ..arguments import Arguments
 from ..sharing import Share, load_share_field
 from .config import HEADS, STEP, GeneralConfig
 
 LANE_CHANNELS = 8
-LINE_BYTES = 128
 
 
 class ThreadCoord(NamedTuple):

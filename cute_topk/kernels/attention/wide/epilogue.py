@@ -16,7 +16,7 @@ from ...common.paging import head_address
 from ...formats import KINDS
 from ...primitives.arithmetic import exp2, fmax, minimum, rcp, to_u64, where
 from ...primitives.cluster import cluster_arrive, cluster_wait, ld_dsmem, mapa
-from ...primitives.convert import pack, unpack
+from ...primitives.convert import pack_pairs, unpack
 from ...primitives.memory import cp_async_commit, cp_async_wait, cp_async_zfill, load_words, store
 from ...primitives.mma import ldmatrix, stmatrix
 from ...primitives.threads import lane, shfl, sync_warp
@@ -73,7 +73,7 @@ def _times_gate(kind: str, acc_o: list[Float32], smem_o: Int32) -> list[Float32]
 def store_o_to_smem(config: WideConfig, acc_o: list[Float32], smem_o: Int32) -> None:
     """Round the normalised `acc_o` into shared memory."""
     for first in range(0, len(acc_o), 8):
-        stmatrix(_fragment_at(smem_o, first), *(pack(KINDS[config.dtype], *acc_o[i : i + 2]) for i in range(first, first + 8, 2)))
+        stmatrix(_fragment_at(smem_o, first), *pack_pairs(KINDS[config.dtype], acc_o[first : first + 8]))
     sync_warp()
 
 
@@ -151,4 +151,4 @@ def _merge_heads(
             values = [value for pair in pairs for value in unpack(kind, pair)]
             merged = [old + value * weight for old, value in zip(merged, values, strict=True)]
         head = work.first_head + 16 * warp + row
-        _store_head(arguments, work, head, half, [pack(kind, *merged[i : i + 2]) for i in range(0, 8, 2)], row < 16)
+        _store_head(arguments, work, head, half, pack_pairs(kind, merged), row < 16)

@@ -21,7 +21,7 @@ from ...formats import KINDS
 from ...primitives.arithmetic import divide, exp2, fabs, fma, fmax, mul_rn, where
 from ...primitives.asm import pin
 from ...primitives.cluster import mbarrier_arrive
-from ...primitives.convert import pack
+from ...primitives.convert import pack_pairs
 from ...primitives.memory import cp_async_commit, cp_async_wait, cp_async_zfill, load, load_words, store
 from ...primitives.mma import (
     fence_proxy_async,
@@ -372,7 +372,7 @@ def store_p(config: WideConfig, exponents: list[Float32], acc_scales: list[Float
     store(acc_scales_at(config, state, warp), *acc_scales)
     p = [[exp2(exponent) for exponent in of_head(exponents, m)] for m in (0, 1)]
     for m, head in enumerate(p):
-        pairs = [pack(KINDS[config.dtype], *head[i : i + 2]) for i in range(0, len(head), 2)]
+        pairs = pack_pairs(KINDS[config.dtype], head)
         stmatrix(p_at(config, state) + (2 * warp + m) * 512 + lane() * 16, *pairs)
     return [functools.reduce(operator.add, head) for head in p]
 
