@@ -135,6 +135,14 @@ def test_outliers_in_the_sample_cost_one_more_histogram(gpu, launch, mean):
     assert Event.REBINNED in taken and not taken & (Event.NARROWED_SAMPLE | Event.LIST_FULL | Event.TOO_FEW_SURVIVORS)
 
 
+def assert_each_row_has_its_best(logits, lens, out):
+    """Row by row, since these overlap in memory and would be too large to copy."""
+    for row, length in enumerate(lens):
+        chosen = out[row][out[row] >= 0].long()
+        assert len(chosen.unique()) == min(length, K) and (chosen < length).all()
+        assert torch.equal(logits[row, chosen].sort(descending=True).values, logits[row, :length].topk(min(length, K)).values)
+
+
 @each_kernel
 @pytest.mark.parametrize("rows", [16, 24, 25, 700])
 def test_helpers_take_the_long_rows_of_a_batch_that_leaves_no_block_spare(gpu, dtype, order, rows):
@@ -146,7 +154,19 @@ def test_helpers_take_the_long_rows_of_a_batch_that_leaves_no_block_spare(gpu, d
         with overriding(trace=trace.data_ptr()):
             out = indexer_topk(logits, integers(lens, gpu), K, order=order)
     assert Event.SPLIT in Event(trace.item())
-    for row, length in enumerate(lens):
-        chosen = out[row][out[row] >= 0].long()
-        assert len(chosen.unique()) == min(length, K) and (chosen < length).all()
-        assert torch.equal(logits[row, chosen].sort(descending=True).values, logits[row, :length].topk(min(length, K)).values)
+    assert_each_row_has_its_best(logits, lens, out)
+
+
+@pytest.mark.parametrize("rivals", [3, 7, 8, 9, 30])
+@pytest.mark.parametrize("first", [0, 200, 400])
+def test_rows_with_many_rivals_do_without_helpers(gpu, first, rivals):
+    """Eight SMs have four helpers. From eight rivals on, a row's block decides alone, while the helpers go to a still longer row."""
+    rows, width = 430, 16_000_000
+    logits, lens = scores(1, width + rows, gpu)[0].as_strided((rows, width), (1, 1)), [row * 97 % 3000 for row in range(rows)]
+    lens[first : first + rivals], lens[390] = [800_000 - row for row in range(rivals)], width
+    with jit.pretend(sm_count=8):
+        trace = torch.zeros(1, dtype=torch.int32, device=gpu)
+        with overriding(trace=trace.data_ptr()):
+            out = indexer_topk(logits, integers(lens, gpu).long(), K)
+    assert Event.SPLIT in Event(trace.item())
+    assert_each_row_has_its_best(logits, lens, out)

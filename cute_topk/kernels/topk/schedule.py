@@ -5,7 +5,7 @@ others, the rows are *split* instead: all blocks of the grid are assigned to row
 block reads every length, and so all reach the same decision without communicating.
 
 With many rows, a block keeps its own, and the grid begins with some *helpers* that have none. Only they and the blocks
-of long rows read every length, and then share the helpers out among those rows.
+of rows that stand out among their neighbours read every length, and then share the helpers out among those rows.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from ..primitives.arithmetic import clamp, divide, fmin, in_range, maximum, mini
 from ..primitives.asm import pin
 from ..primitives.cluster import cluster_size, prefetch_bulk
 from ..primitives.memory import load, load_if, load_words, load_words_if, store
-from ..primitives.threads import any_in_block, lane, redux, sync_block, thread, warp
+from ..primitives.threads import any_in_block, count_in_block, lane, redux, sync_block, thread, warp
 from .block import Block, block_scan
 from .config import LEN_UNIT, Arguments, Event, TopKConfig
 
@@ -41,7 +41,8 @@ class RowWork(NamedTuple):
 class PendingLens(NamedTuple):
     """`PendingLens` holds a load of `lens` that is still in flight, and the block's work if rows are not split.
 
-    Thread t reads the length of row `first_row + t`. That covers all rows if the launch may split them without helpers.
+    Thread t reads the length of row `first_row + t`. If the launch may split rows, those are all of them, or with
+    helpers the block's own and its *neighbours*.
     """
 
     row: Int32  # negative in a helper
@@ -57,14 +58,14 @@ def load_lens(config: TopKConfig, arguments: Arguments) -> PendingLens:
     """Start loading the row lengths. Every later load depends on them, so the kernel does this first."""
     bounds = arguments.problem.bounds
     limits = arguments.work_limits
-    reads_all = (limits.split_quota != 0) & (limits.helpers == 0)
+    may_split = limits.split_quota != 0
     step = arguments.plain_lens_step
     row, part, parts = cute.arch.block_idx()[0] - limits.helpers, Int32(0), Int32(1)
     if config.use_clusters:  # see `config.Choice.grid`
         parts = cluster_size()
         row, part = where(parts > 1, cute.arch.block_idx()[1], row), where(parts > 1, row, 0)
-    first_row = where(reads_all, 0, row)
-    row_count = where(reads_all, bounds.rows, Int32(row >= 0))
+    first_neighbour = maximum(minimum(row, bounds.rows - config.threads), 0) if config.has_helpers else 0
+    first_row, row_count = where(may_split, first_neighbour, row), where(may_split, bounds.rows, 1)
     entry = load_if((thread() < row_count) & (step != 0), bounds.lens.address + to_u64(first_row + thread()) * to_u64(step), 0)
     return PendingLens(row, part, parts, first_row, row_count, step != 0, entry)
 
@@ -77,7 +78,7 @@ def schedule(block: Block, pending: PendingLens) -> RowWork:
     row, part, parts = pending.row, pending.part, where(in_range(pending.row, bounds.rows), pending.parts, 0)
     if thread() == block.threads - 1:
         _prefetch_row_start(block, row, part)
-    parts, logits, bounds_slot = pin([parts, _row_address(block, row), _bounds_address(block, row - pending.first_row)])
+    parts, logits, bounds_slot = pin([parts, _row_address(block, row), _bounds_address(block, maximum(row - pending.first_row, 0))])
 
     # Each thread resolves the bounds of one row, which need not be the block's.
     own_start, own_len = Int32(0), pending.lens_entry
@@ -89,7 +90,9 @@ def schedule(block: Block, pending: PendingLens) -> RowWork:
     if any_in_block((own_len > limits.split_len) | (row < 0)):
         own_total = own_longest = _units_beyond(own_len, limits.max_single_block_len)
         if limits.helpers != 0:
-            own_total, own_longest = _read_all_rows(block)
+            own_total = own_longest = Int32(0)
+            if _may_get_helpers(block, load(bounds_slot + 4), own_len) | (row < 0):
+                own_total, own_longest = _read_all_rows(block)
         total, longest = _total_and_longest(block, own_total, own_longest)
         split = longest > total * limits.split_slope + Float32(limits.split_len) * (1 / LEN_UNIT)
         if split:
@@ -99,6 +102,7 @@ def schedule(block: Block, pending: PendingLens) -> RowWork:
                 bounds_slot = _bounds_address(block, row)
             else:
                 row, part, parts = _share_helpers(block, row, total)
+                bounds_slot = _bounds_address(block, Int32(0))
             logits = _row_address(block, row)
 
     start, row_len = load_words(bounds_slot, 2)
@@ -160,6 +164,16 @@ def _split_rows(block: Block, own_units: Int32, total: Float32) -> list[Int32]:
     store(block.smem.split, thread(), part, parts, first, when=in_range(part, parts) | is_idle)
     sync_block()
     return load_words(block.smem.split, 4)[:3]
+
+
+def _may_get_helpers(block: Block, row_len: Int32, neighbour_len: Int32) -> Boolean:
+    """Return false if a row surely gets no helper: it is short, or twice as many rows as there are helpers are nearly as long.
+
+    It includes a barrier.
+    """
+    limits = block.work_limits
+    rivals = count_in_block((neighbour_len > limits.split_len) & (neighbour_len >= row_len - (row_len >> 2)))
+    return (row_len > limits.split_len) & (rivals < 2 * limits.helpers)
 
 
 @cute.jit
