@@ -62,8 +62,9 @@ def test_shared_tokens_stay_in_bounds(gpu):
     models = ("v32_h8", "v4_h64", "mixed_heads")
     cute_topk.warmup(*(signature_of(MODELS[model]) for model in models))
     test = "tests/attention/test_sharing.py::test_every_option_is_applied_once"
-    run = sanitized("memcheck", "-m", "pytest", "-q", *(f"{test}[{model}]" for model in models))
-    assert f"{len(models)} passed" in run.stdout and "ERROR SUMMARY: 0 errors" in run.stdout, run.stdout
+    out_of_line = "tests/attention/test_sharing.py::test_each_size_of_block_shares_tokens_out[v4_h64-32-20]"
+    run = sanitized("memcheck", "-m", "pytest", "-q", *(f"{test}[{model}]" for model in models), out_of_line)
+    assert f"{len(models) + 1} passed" in run.stdout and "ERROR SUMMARY: 0 errors" in run.stdout, run.stdout
 
 
 @each_tool

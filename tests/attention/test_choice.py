@@ -6,6 +6,7 @@ import pytest
 
 from cute_topk.jit.devices import shrink
 from cute_topk.kernels.attention import config as dispatch
+from cute_topk.kernels.attention.arguments import LARGEST_SHARING_CLUSTER
 from cute_topk.kernels.attention.decode import config as decode
 from cute_topk.ops import workspace
 
@@ -54,13 +55,22 @@ def test_windows_get_spare_places_and_lists_do_not(model):
         assert not any(choice.sharing.spare for choice in choose(model, tokens))
 
 
-@pytest.mark.parametrize("positions", [2048, WINDOW])
 @pytest.mark.parametrize("model", ["v32_h8", "v32_h16", "v4_h64", "gqa"])
-def test_the_largest_block_has_the_code_for_sharing_only_where_it_is_needed(model, positions):
+def test_lists_pay_for_the_sharing_code_only_in_blocks_of_middle_size(model):
     built = decode.variants(SHAPES[model], H100.limits)
-    for choice in (choice for tokens in range(1, 140, 3) for choice in choose(model, tokens, positions)):
+    for choice in (choice for tokens in range(1, 140, 3) for choice in choose(model, tokens)):
+        assert choice.config in built and choice.config.shares == (built[0].heads < choice.config.heads < built[-1].heads)
+
+
+@pytest.mark.parametrize("model", ["v32_h8", "v32_h16", "v32_h64", "v4_h64", "gqa"])
+def test_windows_are_shared_out_in_all_but_large_clusters(model):
+    built = decode.variants(SHAPES[model], H100.limits)
+    for tokens in range(1, 140):
+        [choice] = choose(model, tokens, WINDOW)
         assert choice.config in built and (choice.config.shares or not choice.sharing.spare)
-        assert choice.config != built[-1] or choice.sharing.spare
+        assert bool(choice.sharing.spare) == (choice.cluster <= LARGEST_SHARING_CLUSTER)
+    [choice] = choose(model, dispatch.MOST_SHARING_TOKENS + 1, WINDOW)
+    assert not choice.config.shares and not choice.sharing.spare
 
 
 @pytest.mark.parametrize("model", ["v32_h8", "v32_h64", "gqa", "dim72"])

@@ -59,7 +59,8 @@ def test_empty_tiles_and_blocks(gpu, model, heads):
     for source in problem.sources:
         source.indices[0, :130], source.indices[1, 64:330], source.indices[1, 340::3] = -1, -1, -1
     problem.change(counts=torch.tensor([520, 520, 1, 0], device=gpu))
-    problem.check(softcap=4.0, sink=torch.randn(problem.model.heads, device=gpu) + 4)
+    for softcap in (0.0, 4.0):  # with many heads, the usual loop and exact mode
+        problem.check(softcap=softcap, sink=torch.randn(problem.model.heads, device=gpu) + 4)
 
 
 @pytest.mark.usefixtures("forced")
@@ -75,14 +76,24 @@ def test_a_maximum_that_rises_in_every_tile(gpu, model, heads):
 
 
 @pytest.mark.usefixtures("forced")
-@pytest.mark.parametrize(("model", "heads"), [("v32_h64", 8), ("v32_h64", 32), ("v4_h64", 64), ("v41_fp4_h64", 8), ("gqa_fp8", 16)])
-def test_exact_mode_may_begin_at_any_tile(gpu, model, heads):
+@pytest.mark.parametrize(
+    ("model", "heads", "number"),
+    [
+        *((model, heads, 0) for model, heads in [("v32_h64", 8), ("v32_h64", 32), ("v32_h64", 64), ("gqa_fp8", 16)]),
+        *(
+            (*kernel, number)
+            for kernel in [("v4_h64", 64), ("v41_fp4_h64", 8), ("v41_fp4_h64", 32), ("mixed_formats", 8)]
+            for number in (0, 1)
+        ),
+    ],
+)
+def test_exact_mode_may_begin_at_any_tile_of_either_source(gpu, model, heads, number):
     """The first head's score for slot 7 is enormous, and each token meets that slot later. The other heads must lose no tile to it."""
     problem = Problem(model, gpu, 9, k=576)
     for source in problem.sources:
         source.indices[source.indices == 7] = 8
-    problem.sources[0].indices[range(9), range(5, 576, 64)] = 7
-    problem.q[:, 0] = problem.filled[0].keys[7, 0] * 2**9
+    problem.sources[number].indices[range(9), range(5, 576, 64)] = 7
+    problem.q[:, 0] = problem.filled[number].keys[7, 0] * 2**9
     assert_near(problem.run()[0], problem.expected()[0])
 
 

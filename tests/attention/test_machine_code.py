@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sysconfig
 from dataclasses import dataclass, replace
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -48,14 +50,19 @@ class Kernels:
         return self.configs
 
 
-def faults(configs, folder):
-    """For each kernel, what is wrong with its machine code."""
+def listings(configs, folder):
+    """Each kernel and its disassembly."""
     library.warm_cache([Kernels(tuple(configs))], architectures.target_named(ARCH, "arch"))
-    found = {}
     for config in configs:
         code = cache.Cache().read(kernel_key(config, ARCH))
         (folder / "kernel.cubin").write_bytes(code[code.index(b"\x7fELF") :])  # it follows the container's header
-        text = subprocess.run([NVDISASM, "-c", folder / "kernel.cubin"], check=True, capture_output=True, text=True).stdout
+        yield config, subprocess.run([NVDISASM, "-c", folder / "kernel.cubin"], check=True, capture_output=True, text=True).stdout
+
+
+def faults(configs, folder):
+    """For each kernel, what is wrong with its machine code."""
+    found = {}
+    for config, text in listings(configs, folder):
         assert re.search(r"\bHG?MMA\b", text), "no tensor-core instruction: this is not the kernel"
         found[config] = set()
         if re.search(r"\b(LDL|STL)\b", text):
@@ -70,6 +77,18 @@ def test_tuned_kernels_neither_spill_nor_serialise(model, tmp_path):
     configs = [config for config in TUNED[model]._variants(LIMITS[ARCH]) if ".general." not in config.program]
     assert configs
     assert {config: wrong for config, wrong in faults(configs, tmp_path).items() if wrong} == {}
+
+
+@pytest.mark.parametrize(("model", "heads"), [("v32", 32), ("v32", 64), ("v4", 8), ("v4", 32)])
+def test_a_launch_fetches_the_usual_loops(model, heads, tmp_path):
+    """It fetches 64 KiB, which the score warps' loop may barely pass. Exact mode comes after their merge, with a copy of that."""
+    config = next(config for config in decode.variants(TUNED[model]._shape(), LIMITS[ARCH]) if config.heads == heads)
+    [(_, text)] = listings([config], tmp_path)
+    found = re.findall(r"/\*([0-9a-f]+)\*/.*(USETMAXREG|MMA|STAS)\b", text)
+    names, addresses = zip(*((name, int(next(run)[0], 16)) for name, run in groupby(found, itemgetter(1))), strict=True)
+    values_and_scores = ("USETMAXREG", "MMA", "STAS") * 2  # the gather warps, which come first, have no product and no merge
+    assert names[:8] == (*values_and_scores, "MMA", "STAS")
+    assert addresses[5] < 68 << 10
 
 
 def test_a_kernel_short_of_registers_is_caught(tmp_path):

@@ -8,6 +8,8 @@ import torch
 
 from cute_topk import Window, jit, sparse_attention
 from cute_topk.kernels.attention import config as dispatch
+from cute_topk.kernels.attention.arguments import Plan
+from cute_topk.kernels.attention.decode import config as decode
 from cute_topk.ops import workspace
 
 from .problems import INT32, INT_MAX, INT_MIN, Problem, assert_near, integers
@@ -74,6 +76,23 @@ def test_every_option_is_applied_once(gpu, scratch, model):
     gate = problem.random_gate()
     expected, _ = problem.check(gate=gate)
     assert torch.equal(sparse_attention(problem.q, *problem.sources, gate=gate, out=gate), expected)
+
+
+@pytest.mark.parametrize("tokens", [3, 20, 300])
+@pytest.mark.parametrize(("model", "heads"), [("v4_h64", 16), ("v4_h64", 32), ("v41_fp4_h64", 32), ("v32_h64", 32)])
+def test_each_size_of_block_shares_tokens_out(gpu, scratch, monkeypatch, model, heads, tokens):
+    """With 32 heads and two sources the gather warps find the share alone, and 300 tokens are more than they have threads."""
+    if not jit.device_of(scratch.counters).limits.wgmma:
+        pytest.skip("needs sm_90")
+
+    def plans(shape, device, work):
+        yield Plan(1, next(kernel for kernel in decode.variants(shape, device.limits) if kernel.heads == heads and kernel.shares), 2)
+
+    monkeypatch.setattr(decode, "plans", plans)
+    problem = with_windows(model, gpu, mostly_short(tokens, {1: 30_000, tokens - 1: 17_001}))
+    problem.check()
+    problem.check_max(gate=problem.random_gate())
+    assert scratch.was_used()
 
 
 @pytest.mark.parametrize("model", ["v32_h16", "dim72"])

@@ -15,6 +15,7 @@ from ..formats import Storage
 UNIT = 16  # entries: lengths are added up in these
 TOKEN_COST = 16  # units: what a token costs beside its entries
 MAX_PARTS = 32  # a warp merges them, one in each lane
+LARGEST_SHARING_CLUSTER = 7  # larger ones leave little to gain, and serve calls that are all latency
 SLOT_STATS_BYTES = 16  # after each head's channels
 SHARING_SMEM = SmemLayout(share=16, finished=16, costs=64, wishes=64, claims=64)  # the last three have a word for each warp
 
@@ -111,11 +112,6 @@ class AttentionConfig(KernelConfig):
         """The fewest entries for each block that are worth a part of a token. None if the kernel cannot share tokens out."""
         return None
 
-    @property
-    def for_sharing(self) -> "AttentionConfig":
-        """The kernel that stands in for this one in a launch that shares tokens out."""
-        return self
-
     def time_before_second_launch(self, microseconds: float) -> float:
         """Correct the estimate of a launch that the same call follows with another."""
         return microseconds
@@ -140,6 +136,11 @@ class Work(NamedTuple):
     positions: tuple[int, ...]  # for each source, how many a token may attend to; a guess for a window
     aligned: bool  # every cache address and stride is a multiple of 16 bytes
     any_cluster: bool = False  # also offer the clusters that are too large to be the fastest for so many tokens
+    may_share: bool = False  # the tokens' lengths may differ widely, and they are few enough to be shared out
+
+    def is_shared_out(self, cluster: int) -> bool:
+        """Tell whether a launch with clusters of this size should share long tokens out."""
+        return self.may_share and cluster <= LARGEST_SHARING_CLUSTER
 
 
 class Plan(NamedTuple):

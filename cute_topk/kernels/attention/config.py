@@ -21,7 +21,6 @@ FAMILIES = (decode, wide, general)
 # A window's length is known only on the device. Of the plans that lose little on a short one, it gets the best for a long one.
 SHORT_WINDOW, LONG_WINDOW, SHORT_WINDOW_SLACK = 512, 32768, 1.08
 LEAST_UNEVEN_LIST = 4096  # positions: the counts of shorter lists cannot differ by enough to share tokens out
-LARGEST_SHARING_CLUSTER = 7  # larger ones leave little to gain, and serve calls that are all latency
 SPARE_SHARE = 1 / 4  # of a wave: the fewest spare places. Those that find no work mostly hide behind the last blocks that have some
 MOST_SHARING_TOKENS = 4096  # each needs a word of shared memory; so many hide a long one anyway
 
@@ -72,17 +71,14 @@ def choose(
     """
     if batch_invariant:
         return [_launch(shape, _invariant_plan(shape, device, aligned), range(tokens), zeros(Sharing))]
-    work, long = (
-        Work(tokens, tuple(guess if own.most is None else own.most for own in lengths), aligned) for guess in (SHORT_WINDOW, LONG_WINDOW)
-    )
-    if work != long:
-        if_short, if_long = _slowdowns(shape, device, work), _slowdowns(shape, device, long)
-        plan = min((plan for plan, slowdown in if_short.items() if slowdown <= SHORT_WINDOW_SLACK), key=if_long.__getitem__)
-    elif any(own.counted and (own.most or 0) >= LEAST_UNEVEN_LIST for own in lengths):
-        plan = _fastest(shape, device, work)
-    else:
+    uneven = any(own.most is None or (own.counted and own.most >= LEAST_UNEVEN_LIST) for own in lengths)
+    positions = (tuple(guess if own.most is None else own.most for own in lengths) for guess in (SHORT_WINDOW, LONG_WINDOW))
+    work, long = (Work(tokens, own, aligned, may_share=uneven and tokens <= MOST_SHARING_TOKENS) for own in positions)
+    if not uneven:
         return _even_launches(shape, device, work, room)
-    spare = MAX_PARTS * tokens if plan.cluster <= LARGEST_SHARING_CLUSTER else 0
+    if_short, if_long = _slowdowns(shape, device, work), _slowdowns(shape, device, long)
+    plan = min((plan for plan, slowdown in if_short.items() if slowdown <= SHORT_WINDOW_SLACK), key=if_long.__getitem__)
+    spare = MAX_PARTS * tokens if work.is_shared_out(plan.cluster) else 0
     return [_launch(shape, plan, range(tokens), _sharing(shape, device, plan, tokens, spare, SPARE_SHARE, room))]
 
 
@@ -137,7 +133,7 @@ def _sharing(shape: Shape, device: Device, plan: Plan, tokens: int, most_spare: 
     work_tiles, least_part = plan.config.work_tiles(shape), plan.config.least_part
     slots = min(dict(device.waves)[plan.cluster] // work_tiles, room // slot_bytes(shape))
     spare = min(max(slots - tokens, math.ceil(slots * least_share)), slots - 1, most_spare)
-    if not least_part or spare <= 0 or (not least_share and spare < tokens) or tokens > MOST_SHARING_TOKENS:
+    if not least_part or spare <= 0 or (not least_share and spare < tokens):
         return zeros(Sharing)
     least_units = max(least_part * plan.cluster // UNIT, tokens * TOKEN_COST // slots)
     return Sharing(spare, slots, least_units, work_tiles, counters=0, partials=0)
@@ -145,5 +141,4 @@ def _sharing(shape: Shape, device: Device, plan: Plan, tokens: int, most_spare: 
 
 def _launch(shape: Shape, plan: Plan, tokens: range, sharing: Sharing) -> Choice:
     grid_x, grid_y = plan.config.grid(shape, len(tokens) + sharing.spare, plan.cluster)
-    config = plan.config.for_sharing if sharing.spare else plan.config
-    return Choice(tokens, config, (min(grid_x, plan.max_blocks or grid_x), grid_y), plan.cluster, sharing)
+    return Choice(tokens, plan.config, (min(grid_x, plan.max_blocks or grid_x), grid_y), plan.cluster, sharing)

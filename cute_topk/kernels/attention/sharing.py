@@ -22,7 +22,7 @@ from ..primitives.arithmetic import clamp, divide, exp2, fmax, in_range, maximum
 from ..primitives.asm import statement
 from ..primitives.convert import pack_pairs, unpack
 from ..primitives.memory import atomic_add_global, load, load_if, load_words, load_words_if, store
-from ..primitives.threads import bar_sync, lane, reduce_lanes, redux, shfl, sync_block, thread, warp, warp_scan
+from ..primitives.threads import bar_sync, lane, reduce_lanes, redux, shfl, thread, warp, warp_scan
 from .arguments import MAX_PARTS, SHARING_SMEM, SLOT_STATS_BYTES, TOKEN_COST, UNIT, Arguments
 from .positions import load_entry_count
 from .softmax import gated_if_set, output_scale, store_lse, store_max
@@ -40,20 +40,34 @@ class Share(NamedTuple):
     first_slot: Int32  # the token's, if it has several parts
 
 
+class Team(NamedTuple):
+    """Some warps of a block that work together."""
+
+    barrier: int  # a named barrier for them
+    threads: int  # a power of two, and aligned to it in the block
+
+    def sync(self) -> None:
+        bar_sync(self.barrier, self.threads)
+
+
 # Who takes what
 
 
 @cute.jit
-def find_share(arguments: Arguments, smem: Int32, table: Int32, place: Int32, threads: int, sources: int) -> None:
-    """Leave the place's `Share` in shared memory, or exit if it has none. The whole block calls it, after `pdl_wait`.
+def find_share(arguments: Arguments, smem: Int32, table: Int32, place: Int32, team: Team, sources: int) -> None:
+    """Leave the place's `Share` in shared memory. A team of the block's first warps calls it, after `pdl_wait`.
 
     `smem` is the address of a SHARING_SMEM, and `table` that of a word for each token, which is needed only during this call.
     """
     is_spare = place >= arguments.tokens
     store(smem + SHARING_SMEM.share, place, 0, Int32(~is_spare), 0, when=thread() == 0)
     if is_spare | (_units(arguments, sources, minimum(place, arguments.tokens - 1)) >= 2 * arguments.sharing.least_units):
-        _share_out(arguments, smem, table, place, threads, sources)
-    sync_block()
+        _share_out(arguments, smem, table, place, team, sources)
+
+
+def await_share(smem: Int32, block: Team) -> None:
+    """Wait in the whole block until `find_share` has ended, and exit if the place has no work."""
+    block.sync()
     statement("exit;", when=load_share(smem).parts == 0)
 
 
@@ -71,27 +85,27 @@ def _units(arguments: Arguments, sources: int, token: Int32) -> Int32:
     return minimum(sum(divide(count, UNIT) for count in counts), MAX_UNITS)
 
 
-def _scan(sums: Int32, value: Int32, threads: int) -> tuple[Int32, Int32]:
-    """Return the sum of a value over the threads before this one, and over all. It includes a barrier."""
+def _scan(sums: Int32, value: Int32, team: Team) -> tuple[Int32, Int32]:
+    """Return the sum of a value over the team's threads before this one, and over all. It includes a barrier."""
     in_warp = warp_scan(value)
     store(sums + warp() * 4, in_warp, when=lane() == 31)
-    sync_block()
-    by_warp = load_if(lane() < threads // 32, sums + lane() * 4, 0)
+    team.sync()
+    by_warp = load_if(lane() < team.threads // 32, sums + lane() * 4, 0)
     return in_warp - value + redux(where(lane() < warp(), by_warp, 0), "add.s32"), redux(by_warp, "add.s32")
 
 
 @cute.jit
-def _map_and_scan(arguments: Arguments, table: Int32, sums: Int32, threads: int, step: Callable[..., Int32]) -> tuple[Int32, Int32]:
+def _map_and_scan(arguments: Arguments, table: Int32, sums: Int32, team: Team, step: Callable[..., Int32]) -> tuple[Int32, Int32]:
     """Replace each token's word of the table by `step(token, its address)`, and return `_scan` of the new words."""
     own = Int32(0)
-    for token in cutlass.range(thread(), arguments.tokens, threads, unroll=1):
+    for token in cutlass.range(thread(), arguments.tokens, team.threads, unroll=1):
         word = step(token, table + token * 4)
         store(table + token * 4, word)
         own += word
-    return _scan(sums, own, threads)
+    return _scan(sums, own, team)
 
 
-def _share_out(arguments: Arguments, smem: Int32, table: Int32, place: Int32, threads: int, sources: int) -> None:
+def _share_out(arguments: Arguments, smem: Int32, table: Int32, place: Int32, team: Team, sources: int) -> None:
     """Turn each token's cost into the spare places that it wants, and those into its claim."""
     sharing = arguments.sharing
 
@@ -108,10 +122,10 @@ def _share_out(arguments: Arguments, smem: Int32, table: Int32, place: Int32, th
         places = divide(load(word) * sharing.spare, maximum(wished, sharing.spare))
         return where(places > 0, places * 0x10001 + 0x10000, 0)
 
-    _, total = _map_and_scan(arguments, table, smem + SHARING_SMEM.costs, threads, cost)
-    _, wished = _map_and_scan(arguments, table, smem + SHARING_SMEM.wishes, threads, wish)
-    before, _ = _map_and_scan(arguments, table, smem + SHARING_SMEM.claims, threads, claim)
-    _store_own_share(arguments, smem, table, place, before, threads)
+    _, total = _map_and_scan(arguments, table, smem + SHARING_SMEM.costs, team, cost)
+    _, wished = _map_and_scan(arguments, table, smem + SHARING_SMEM.wishes, team, wish)
+    before, _ = _map_and_scan(arguments, table, smem + SHARING_SMEM.claims, team, claim)
+    _store_own_share(arguments, smem, table, place, before, team.threads)
 
 
 @cute.jit
@@ -154,8 +168,7 @@ class Merger(NamedTuple):
     """The threads of a block that merge the parts of its work tile, should it be the last to finish."""
 
     kind: str  # of the output: f16 | bf16
-    threads: int  # a power of two, and aligned to it in the block
-    barrier: int  # a named barrier for them
+    team: Team
     work_tile: Int32  # its number among the token's
     first_head: Int32
     heads: Int32
@@ -165,14 +178,14 @@ class Merger(NamedTuple):
 @cute.jit
 def merge_if_last(arguments: Arguments, smem: Int32, merger: Merger) -> None:
     """Count this block as finished. A barrier must come between all its stores to the slot and this call."""
-    share, own = load_share(smem), thread() & merger.threads - 1
+    share, own = load_share(smem), thread() & merger.team.threads - 1
     counter = arguments.sharing.counters + to_u64(((share.first_slot >> 1) * arguments.sharing.work_tiles + merger.work_tile) * 8)
     if own == 0:
         store(smem + SHARING_SMEM.finished, Int32(atomic_add_global(counter, Int64(1), "acq_rel")) + 1)
-    bar_sync(merger.barrier, merger.threads)
+    merger.team.sync()
     if load(smem + SHARING_SMEM.finished) == share.parts * merger.blocks:
         store(counter, 0, 0, when=own == 0)
-        for head in cutlass.range(own >> 5, merger.heads, merger.threads // 32, unroll=1):
+        for head in cutlass.range(own >> 5, merger.heads, merger.team.threads // 32, unroll=1):
             _merge_head(merger.kind, arguments, share, merger.first_head + head)
 
 

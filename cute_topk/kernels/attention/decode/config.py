@@ -46,7 +46,7 @@ class DecodeConfig(AttentionConfig):
     kv_stages: int
     schedule: Schedule
     cluster: int | None = None  # `max_cluster`, if the kernel is compiled for that size alone; else each launch chooses
-    shares: bool = True  # has the code that shares tokens out, which costs any other call up to half a microsecond
+    shares: bool = False  # has the code that shares tokens out, which costs any other call half a microsecond, or more if it is cold
     source: int = 0  # the one whose tiles the code at hand is for: see `views`
 
     @property
@@ -67,11 +67,7 @@ class DecodeConfig(AttentionConfig):
 
     @property
     def least_part(self) -> int | None:
-        return None if self.cluster else LEAST_PART_TILES * TILE
-
-    @property
-    def for_sharing(self) -> "DecodeConfig":
-        return replace(self, shares=True)
+        return LEAST_PART_TILES * TILE if self.shares else None
 
     def time_before_second_launch(self, microseconds: float) -> float:
         return microseconds * (1 - OVERLAP) if self.has_few_heads else microseconds + REFETCH
@@ -141,6 +137,11 @@ class DecodeConfig(AttentionConfig):
     def loads_late(self) -> bool:
         """Whether the gather and value warps are too short of registers to start pages' and ratios' loads early."""
         return not self.has_few_heads and self.sources > 1
+
+    @property
+    def shares_out_of_line(self) -> bool:
+        """Whether the gather warps' code for sharing lies behind all the rest, which then nearly fits the 64 KiB that a launch fetches."""
+        return self.shares and self.heads == 32 and self.sources > 1
 
     @property
     def q_in_registers(self) -> bool:
@@ -272,10 +273,11 @@ def _can_be_built(config: DecodeConfig, limits: Limits) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _offered(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
+def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
     """List one kernel for each number of heads per block, up to the first that holds all the query heads of a KV head.
 
-    The largest serves most calls, so it leaves sharing to a stand-in; but many heads on 16-bit rows are mostly the wide kernel's.
+    The smallest serves calls that are all latency, and cannot share tokens out. The largest serves most calls, and is built both ways
+    unless it has many heads on 16-bit rows, which are mostly the wide kernel's.
     """
     if limits.arch not in GENERATIONS or not _applies(shape):
         return ()
@@ -291,28 +293,32 @@ def _offered(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
         if heads >= group_heads:
             break
     if found and group_heads <= FIXED_CLUSTER_HEADS:
-        found.insert(0, replace(found[0], cluster=found[0].max_cluster, shares=False))
+        found.insert(0, replace(found[0], cluster=found[0].max_cluster))
     found = [config for config in found if _can_be_built(config, limits)]
-    if found and (found[-1].has_few_heads or found[-1].row.keys[0].narrow):
-        found[-1] = replace(found[-1], shares=False)
-    return tuple(found)
+    if not found:
+        return ()
+    *smaller, largest = found
+    smaller = [replace(config, shares=config.heads > found[0].heads) for config in smaller]
+    ways = (False, True) if largest.has_few_heads or largest.row.keys[0].narrow else (True,)
+    return (*smaller, *(replace(largest, shares=shares) for shares in ways))
 
 
-def variants(shape: Shape, limits: Limits) -> tuple[DecodeConfig, ...]:
-    """List the kernels that `plans` offers, and their stand-ins for launches that share tokens out."""
-    offered = _offered(shape, limits)
-    return (*offered, *(config.for_sharing for config in offered if config.least_part and not config.shares))
+def _suited(configs: tuple[DecodeConfig, ...], shares: bool) -> list[DecodeConfig]:
+    """List the kernels for a launch that shares tokens out, or for one that does not."""
+    if shares:
+        return [config for config in configs if config.shares]
+    return [config for config in configs if not config.shares or replace(config, shares=False) not in configs]
 
 
 def plans(shape: Shape, device: Device, work: Work) -> Iterator[Plan]:
     """Offer every kernel at every cluster size that is worth estimating."""
-    if not work.aligned:
-        return
-    for config in _offered(shape, device.limits):
+    configs = variants(shape, device.limits) if work.aligned else ()
+    suited = {shares: _suited(configs, shares) for shares in (False, True)}
+    for config in configs:
         clusters = work.tokens * config.work_tiles(shape)
         for cluster, per_wave in device.waves:
             largest = config.max_cluster if clusters <= per_wave or work.any_cluster else MAX_CLUSTER_IN_WAVES
-            if cluster <= largest and config.cluster in (None, cluster):
+            if cluster <= largest and config.cluster in (None, cluster) and config in suited[work.is_shared_out(cluster)]:
                 yield Plan(estimate(GENERATIONS[device.limits.arch], config, shape, device, work, cluster), config, cluster)
 
 

@@ -34,7 +34,7 @@ from ...primitives.convert import pack, unpack
 from ...primitives.memory import load, load_words, store
 from ...primitives.threads import bar_arrive, bar_sync, lane, reduce_lanes, thread
 from ..arguments import Arguments
-from ..sharing import Merger, Share, for_part, load_share, merge_if_last, store_part_stats
+from ..sharing import Merger, Share, Team, for_part, load_share, merge_if_last, store_part_stats
 from ..softmax import gated, load_gate, store_lse, store_max
 from .config import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .pipeline import (
@@ -109,15 +109,16 @@ def merge_stats(config: DecodeConfig, arguments: Arguments, head: Int32, row_sum
         store_lse(arguments, work.token, work.first_head + own_head, merged_max, merged_sum, writes)
         store_max(arguments, work.token, work.first_head + own_head, merged_max, writes)
     if config.shares and is_part(config, arguments):
-        _finish_part(config, arguments, own_head, merged_max, merged_sum, owns_head & (cluster_rank() == 0))
+        work = find_work_tile(config, arguments)
+        writes = owns_head & (own_head < work.heads) & (cluster_rank() == 0)
+        store_part_stats(arguments, load_share(smem_at(config.offsets.sharing)), work.first_head + own_head, merged_max, merged_sum, writes)
 
 
-def _finish_part(config: DecodeConfig, arguments: Arguments, head: Int32, row_max: Float32, row_sum: Float32, writes: Boolean) -> None:
-    """Complete the slot of the block's part of its token, and merge all the parts if it is the last to do so."""
+def merge_parts_if_last(config: DecodeConfig, arguments: Arguments) -> None:
+    """Wait until the slot of the block's part is complete, and merge all its token's parts if the others' are too."""
     work, sharing = find_work_tile(config, arguments), smem_at(config.offsets.sharing)
-    store_part_stats(arguments, load_share(sharing), work.first_head + head, row_max, row_sum, writes & (head < work.heads))
     bar_sync(PART_WRITTEN, 3 * WARPGROUP)
-    merger = Merger(config.kind, WARPGROUP, SCORE_SYNC, cluster_id(), work.first_head, work.heads, blocks_in_cluster(config))
+    merger = Merger(config.kind, Team(SCORE_SYNC, WARPGROUP), cluster_id(), work.first_head, work.heads, blocks_in_cluster(config))
     merge_if_last(arguments, sharing, merger)
 
 

@@ -12,17 +12,20 @@ where it can be dequantised. A block's four warpgroups form a pipeline over tile
 The blocks of a cluster take the token's tiles round-robin, and merge their results through distributed shared memory (epilogue.py).
 """
 
-import cutlass
-from cutlass import Int32, cute
+from dataclasses import replace
 
+import cutlass
+from cutlass import Int32, const_expr, cute
+
+from ...primitives.asm import pin
 from ...primitives.cluster import cluster_arrive, fence_mbarrier_init, mbarrier_init
 from ...primitives.mma import fence_proxy_async
 from ...primitives.threads import bar_arrive, pdl_wait, setmaxnreg, thread
 from ..arguments import Arguments
-from ..sharing import find_share
+from ..sharing import Team, await_share, find_share
 from .config import VALUE_WARPS, WARPGROUP, DecodeConfig
 from .gather import gather, prefetch_gate, prefetch_indices, prefetch_tables
-from .pipeline import MBARRIERS_READY, blocks_in_cluster, find_work_tile, smem_at, wait_cluster_ready
+from .pipeline import GATHER_SYNC, MBARRIERS_READY, SHARE_SYNC, blocks_in_cluster, find_work_tile, smem_at, wait_cluster_ready
 from .pv import accumulate
 from .query import prepare_query
 from .softmax import score
@@ -32,23 +35,39 @@ REGISTERS_AT_LAUNCH = 128
 
 @cute.jit
 def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
+    """In a launch that shares tokens out, find the block's share first. Then let the warpgroups take their roles."""
+    warpgroup = cute.arch.make_warp_uniform(thread() >> 7)
+    block, shares_out = Team(SHARE_SYNC, config.threads), arguments.sharing.spare != 0
+    prefetch_indices(config, arguments)
+    if const_expr(not config.shares_out_of_line):
+        if config.shares and shares_out:
+            _find_share(config, arguments, block, block)
+        _take_role(config, arguments, warpgroup, gather_config=config)
+    elif pin([warpgroup - Int32(shares_out)])[0] >= 0:  # all but a sharing launch's gather warps; the pin keeps the branches' order
+        if shares_out:
+            await_share(smem_at(config.offsets.sharing), block)
+        _take_role(config, arguments, warpgroup, gather_config=replace(config, shares=False))
+    else:
+        _find_share(config, arguments, Team(GATHER_SYNC, WARPGROUP), block)
+        _take_gather_role(config, arguments)
+
+
+def _find_share(config: DecodeConfig, arguments: Arguments, team: Team, block: Team) -> None:
+    pdl_wait()
+    find_share(arguments, smem_at(config.offsets.sharing), smem_at(config.offsets.kv), cute.arch.block_idx()[1], team, config.sources)
+    await_share(smem_at(config.offsets.sharing), block)
+    fence_proxy_async()  # bulk copies will overwrite its table
+
+
+@cute.jit
+def _take_role(config: DecodeConfig, arguments: Arguments, warpgroup: Int32, gather_config: DecodeConfig) -> None:
     """Give each warpgroup its role and its registers. Each finds its own work, and does what it can before `wait_for_inputs`.
 
     Every thread arrives at the cluster barrier once, which therefore opens when every block's mbarriers exist.
     """
-    warpgroup = cute.arch.make_warp_uniform(thread() >> 7)
     registers = config.schedule.registers[config.sources - 1]
-    prefetch_indices(config, arguments)
-    if config.shares and arguments.sharing.spare != 0:
-        pdl_wait()
-        find_share(
-            arguments, smem_at(config.offsets.sharing), smem_at(config.offsets.kv), cute.arch.block_idx()[1], config.threads, config.sources
-        )
-        fence_proxy_async()  # bulk copies will overwrite its table
     if warpgroup == 0:
-        setmaxnreg(registers.gather, REGISTERS_AT_LAUNCH)
-        gather(config, arguments)
-        wait_cluster_ready(config)
+        _take_gather_role(gather_config, arguments)
     elif warpgroup == 1:
         _init_barriers(config)
         setmaxnreg(registers.score, REGISTERS_AT_LAUNCH)
@@ -62,6 +81,12 @@ def decode_attention(config: DecodeConfig, arguments: Arguments) -> None:
         work = find_work_tile(config, arguments)
         prepare_query(config, arguments, work)
         accumulate(config, arguments, work)
+
+
+def _take_gather_role(config: DecodeConfig, arguments: Arguments) -> None:
+    setmaxnreg(config.schedule.registers[config.sources - 1].gather, REGISTERS_AT_LAUNCH)
+    gather(config, arguments)
+    wait_cluster_ready(config)
 
 
 @cute.jit

@@ -25,6 +25,7 @@ Q_READY = 2  # value warps -> score warps
 GATHER_SYNC, SCORE_SYNC, VALUE_SYNC = 3, 4, 5  # within one role
 MERGE_WEIGHTS_READY = 6  # score warps -> value warps
 PART_WRITTEN = 7  # value warps -> score warps
+SHARE_SYNC = 8  # the whole block
 
 NO_MORE_TILES = -1
 SOURCE_SHIFT = 16  # where two sources are stored differently, a mask has its source's number above its 16 rows

@@ -14,7 +14,7 @@ from ...primitives.arithmetic import where
 from ...primitives.cluster import mbarrier_arrive, mbarrier_wait
 from ...primitives.convert import WIDEN, e2m1_to_e4m3, mul_pairs, prmt, widen_e4m3
 from ...primitives.memory import load
-from ...primitives.mma import ldmatrix, scale_rows
+from ...primitives.mma import fence_proxy_async, ldmatrix, scale_rows
 from ...primitives.threads import lane, shfl_xor, sync_warp, thread
 from ..arguments import Arguments
 from .channel_order import reorder_channels
@@ -188,6 +188,8 @@ def _pv_gemm(config: DecodeConfig, tile: Int32, warp: Int32, segments: tuple[Row
     if not use_wgmma and not scales_values:  # the ratios come with P
         steps[:EARLY_LOADS] = [step._replace(fetch=step.fetch().copy) for step in steps[:EARLY_LOADS]]
     _wait_p_and_rescale(config, state, acc_o)
+    if use_wgmma:
+        fence_proxy_async()  # on behalf of the score warps, which have no time to spare
     accs = {i: [acc_o[i * size + j] for j in range(size)] for i in range(len(segments))}
     if use_wgmma:
         accs = gemm_wgmma(accs, steps, p, config.schedule.pv_batch)

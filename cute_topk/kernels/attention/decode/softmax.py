@@ -8,7 +8,8 @@ and what remains of their scales, the ratios, fits f16. `row_sum` divides the po
 
 Beside a large logit that bias would be rounded away. So a block that meets one drops the tile's P, and goes on from that tile in a second
 loop, in *exact mode*. There `row_max` is the true maximum and is subtracted first, and a second number, the head's *shift*, keeps P in
-range. That takes two reductions a tile. A call that wants `out_max` runs in exact mode throughout.
+range. That takes two reductions a tile. A call that wants `out_max` runs in exact mode throughout. So does one with a softcap in a block
+with many heads, whose usual loop would be half as long again with the code for it.
 
 Lists of scores, logits and P are numbered like an accumulator (see qk.py): element i belongs to the thread's cache row `i >> 1 & 1`.
 """
@@ -27,12 +28,12 @@ from ...primitives.asm import pin
 from ...primitives.cluster import mbarrier_arrive, mbarrier_test, mbarrier_wait
 from ...primitives.convert import pack_pairs
 from ...primitives.memory import load, load_if, load_words, store
-from ...primitives.mma import fence_proxy_async, stmatrix
+from ...primitives.mma import stmatrix
 from ...primitives.threads import bar_red_or, bar_sync, lane, shfl_xor, sync_warp, thread
 from ..arguments import Arguments
 from ..softmax import LARGE_LOGIT
 from .config import WARPGROUP, DecodeConfig
-from .epilogue import merge_stats, normalises_before_merge, release_query
+from .epilogue import merge_parts_if_last, merge_stats, normalises_before_merge, release_query
 from .pipeline import (
     Q_READY,
     SCORE_SYNC,
@@ -40,6 +41,7 @@ from .pipeline import (
     acc_scales_at,
     barrier_at,
     is_own_tile,
+    is_part,
     kv_state,
     load_per_head,
     p_at,
@@ -58,7 +60,11 @@ MAX_EXPONENT = 14.0  # no P passes 2^14, so its product with a ratio below 2 fit
 
 @cute.jit
 def score(config: DecodeConfig, arguments: Arguments) -> None:
-    """Run the score warps' main loop, and then their part of the merge."""
+    """Run the score warps' main loop, and then their part of the merge.
+
+    Exact mode ends in its own copy of that part. This puts it behind all the usual code, which matters because a launch brings only a
+    kernel's first 64 KiB into the instruction caches.
+    """
     row_sum = cute.make_rmem_tensor(2 * config.octets, Float32)  # for each of the thread's heads, over its own cache rows
     row_sum.fill(0.0)
     wait_cluster_ready(config)
@@ -68,15 +74,19 @@ def score(config: DecodeConfig, arguments: Arguments) -> None:
         bar_sync(SCORE_SYNC, WARPGROUP)  # ends the reads; a releasing arrival would too, but takes a microsecond
         release_query(config)
 
-    tile = Int32(0)
-    holds_p = Boolean(False)  # whether the previous tile's P has yet to be committed
-    exact = arguments.max.address != 0
-    tile, holds_p, exact = _main_loop(config, arguments.softcap, query, row_sum, tile, holds_p, exact)
-    if const_expr(len(config.views) > 1):
-        second_query = _load_query(config.views[1]) if const_expr(len(config.queries) > 1) else query
-        tile, holds_p, exact = _main_loop(config.views[1], arguments.softcap, second_query, row_sum, tile, holds_p, exact)
-    _commit_p(config, tile - 1, holds_p)
+    exact = (arguments.max.address != 0) | ((arguments.softcap > 0.0) & (not config.has_few_heads))
+    tile, exact = _usual_loops(config, arguments.softcap, query, row_sum, exact)
+    if pin([Int32(exact)])[0] == 0:  # a plain test would be inverted, and the branches swapped
+        _finish(config, arguments, row_sum, tile, exact=False)
+    else:
+        _finish(config, arguments, row_sum, _exact_loops(config, arguments.softcap, query, row_sum, tile), exact=True)
+    if config.shares and is_part(config, arguments):
+        merge_parts_if_last(config, arguments)
 
+
+@cute.jit
+def _finish(config: DecodeConfig, arguments: Arguments, row_sum: Any, tile: Int32, exact: bool) -> None:
+    """Add up each head's `row_sum` after the block's last tile, and merge it across the cluster."""
     head, head_sum, _ = _reduce_per_head(config, [row_sum[i] for i in range(2 * config.octets)], add)
     if const_expr(not config.releases_q_early):
         release_query(config)
@@ -90,11 +100,21 @@ def _load_query(config: DecodeConfig) -> SmemB | BFragments:
     return load_b_fragments(query, config.q_channels) if config.q_in_registers else query
 
 
+def _usual_loops(config: DecodeConfig, softcap: Float32, query: Any, row_sum: Any, exact: Boolean) -> tuple[Int32, Boolean]:
+    """Score tiles until none is left, or one needs exact mode. Returns the number of the next, and whether that happened."""
+    tile, holds_p = Int32(0), Boolean(False)
+    for view in config.views:
+        own = _load_query(view) if view.source and len(config.queries) > 1 else query
+        tile, holds_p, exact = _usual_loop(view, softcap, own, row_sum, tile, holds_p, exact)
+    _commit_p(config, tile - 1, holds_p)
+    return tile, exact
+
+
 @cute.jit
-def _main_loop(
+def _usual_loop(
     config: DecodeConfig, softcap: Float32, query: Any, row_sum: Any, tile: Int32, holds_p: Boolean, exact: Boolean
 ) -> tuple[Int32, Boolean, Boolean]:
-    """Score the view's tiles, from this one on."""
+    """Score the view's tiles, from this one on. `holds_p` says that the previous tile's P has yet to be committed."""
     mask = wait_kv_full(config, tile)
     while is_own_tile(config, mask) & ~exact:
         exact = _score_tile(config, softcap, query, tile, mask, row_sum, holds_p, exact=False)
@@ -102,12 +122,25 @@ def _main_loop(
         _commit_p(config, tile, ~(holds_p | exact))
         tile += Int32(~exact)
         mask = wait_kv_full(config, tile)
+    return tile, holds_p, exact
+
+
+def _exact_loops(config: DecodeConfig, softcap: Float32, query: Any, row_sum: Any, tile: Int32) -> Int32:
+    """Score all tiles from this one on in exact mode, and return the block's number of tiles."""
+    for view in config.views:
+        tile = _exact_loop(view, softcap, _load_query(view) if len(config.queries) > 1 else query, row_sum, tile)
+    return tile
+
+
+@cute.jit
+def _exact_loop(config: DecodeConfig, softcap: Float32, query: Any, row_sum: Any, tile: Int32) -> Int32:
+    mask = wait_kv_full(config, tile)
     while is_own_tile(config, mask):
         _score_tile(config, softcap, query, tile, mask, row_sum, Boolean(False), exact=True)
         _commit_p(config, tile, Boolean(True))
         tile += 1
         mask = wait_kv_full(config, tile)
-    return tile, holds_p, exact
+    return tile
 
 
 def _score_tile(
@@ -126,7 +159,9 @@ def _score_tile(
     scales = [load_row_scales(config, kv, half) for half in (0, 1) if config.row.scale_group]
     ratios = lane_ratios(config, scales)
     acc_s = qk_gemm(config, kv, query, scales, after_last_issue=partial(_commit_p, config, tile - 1, holds_p))
-    acc_s, logit_scales = _softcap_if_set(acc_s, load_per_head(config, smem_at(config.logit_scales_at)), softcap)
+    logit_scales = load_per_head(config, smem_at(config.logit_scales_at))
+    if exact or config.has_few_heads:
+        acc_s, logit_scales = _softcap_if_set(acc_s, logit_scales, softcap)
     present = [mask >> (lane() >> 2) & 1 << 8 * half != 0 for half in (0, 1)]
     biases = [where(present[half], scales[half].exponent if scales else 0.0, -math.inf) for half in (0, 1)]
     if exact:
@@ -143,8 +178,6 @@ def _score_tile(
         exponents, moved, dropped = _exponents(config, state, logits, row_max, row_sum, tile == 0)
     store(smem_at(config.offsets.needs_rescale + state.stage * 4), Int32(moved & (tile > 0)), when=thread() == WARPGROUP)
     _store_p(config, state, [exp2(exponent) for exponent in exponents], scales, row_sum)
-    if config.schedule.pv_batch:
-        fence_proxy_async()
     sync_warp()
     return dropped
 

@@ -19,7 +19,7 @@ from ...primitives.convert import pack_pairs
 from ...primitives.memory import load_words, store
 from ...primitives.threads import lane, sync_block
 from ..arguments import Arguments
-from ..sharing import Merger, for_part, merge_if_last, store_part_stats
+from ..sharing import Merger, Team, for_part, merge_if_last, store_part_stats
 from ..softmax import gated_if_set, output_scale, reduce_quad, store_lse, store_max
 from .config import HEADS, PARTIAL_O_BYTES, GeneralConfig
 from .load import ThreadCoord, load_channel_scales, step_channel
@@ -97,7 +97,7 @@ def merge_splits(config: GeneralConfig, arguments: Arguments, coord: ThreadCoord
         _sync_splits(config)  # no block may exit while another reads its shared memory
     if coord.share.parts > 1:
         sync_block()
-        merger = Merger(coord.kind, config.threads, 0, coord.work_tile, coord.first_head, coord.block_heads, coord.cluster_size)
+        merger = Merger(coord.kind, Team(0, config.threads), coord.work_tile, coord.first_head, coord.block_heads, coord.cluster_size)
         merge_if_last(arguments, coord.smem + config.offsets.sharing, merger)
 
 

@@ -25,7 +25,7 @@ from ...primitives.mma import mma_sync, movmatrix, scale_rows
 from ...primitives.threads import ballot, bar_sync, lane, pdl_trigger, pdl_wait, shfl, vote_any
 from ..arguments import Arguments, Source
 from ..positions import Entries, count_tiles, find_entries, is_present, load_index, load_place, query_address
-from ..sharing import find_share
+from ..sharing import Team, await_share, find_share
 from ..softmax import LogitScale, apply_softcap, logit_scale, reduce_quad
 from .config import PARTIAL_S_BYTES, STEP, TILE, GeneralConfig
 from .epilogue import SoftmaxState, merge_splits, store_partial_o
@@ -101,7 +101,8 @@ def attend_general(config: GeneralConfig, arguments: Arguments) -> None:
 def share_tokens_out(config: GeneralConfig, arguments: Arguments) -> None:
     if arguments.sharing.spare != 0:
         smem, (place, _) = config.offsets.at(smem_base()), grid_place(config, arguments)
-        find_share(arguments, smem.sharing, smem.partial_o, place, config.threads, len(config.sources))
+        find_share(arguments, smem.sharing, smem.partial_o, place, Team(0, config.threads), len(config.sources))
+        await_share(smem.sharing, Team(0, config.threads))
 
 
 @cute.jit
