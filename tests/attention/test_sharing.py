@@ -111,11 +111,11 @@ def test_a_long_list_is_shared_out_by_its_counts(gpu, scratch, model):
     assert scratch.was_used()
 
 
-@pytest.mark.parametrize("family", ["sm_80", "sm_89"])
+@pytest.mark.parametrize("family", ["sm_80", "sm_89", "sm_120"])
 @pytest.mark.parametrize("model", ["mla_h16", "dim72", "mixed_heads"])
-def test_parts_stand_in_for_clusters(gpu, scratch, family, model):
+def test_the_general_kernel_cuts_a_small_batch_into_parts(gpu, scratch, family, model):
     with jit.pretend(family=family):
-        Problem(model, gpu, 2, k=2048).check_max()
+        Problem(model, gpu, 1 if family == "sm_120" else 2, k=4096).check_max()
     assert scratch.was_used()
 
 

@@ -118,8 +118,8 @@ def _even_launches(shape: Shape, device: Device, work: Work, room: int) -> list[
         if (total := first.config.time_before_second_launch(first.microseconds) + second.microseconds) < least:
             best, least = pair, total
     plan, spare = plans[0], 0
-    if len(best) == 1 and not plan.config.clustered and plan.config.least_part:  # parts stand in for the clusters that this GPU lacks
-        spare = work.tokens * (min(sum(work.positions) // plan.config.least_part, MAX_PARTS) - 1)
+    if len(best) == 1 and isinstance(plan.config, general.GeneralConfig):  # its tiles are slow enough for parts to pay on even tokens
+        spare = work.tokens * (min(sum(work.positions) // (plan.config.least_part * plan.cluster), MAX_PARTS) - 1)
     return [_launch(shape, plan, tokens, _sharing(shape, device, plan, len(tokens), spare, 0, room)) for plan, tokens in best]
 
 

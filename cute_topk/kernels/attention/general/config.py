@@ -2,7 +2,7 @@
 
 A block serves one token and up to 16 heads. Its warps are grouped into *KV splits*. The splits take the token's tiles round-robin, and
 the warps of a split take a row's *spans* round-robin, each 1, 2 or 4 steps of 32 channels. Several blocks' splits can share a token, as a
-cluster or as parts (sharing.py).
+cluster, as parts (sharing.py) or both.
 """
 
 import math
@@ -22,6 +22,7 @@ MAX_KEY_STEPS, MAX_VALUE_STEPS = 5, 4  # per warp; more would spill
 PARTIAL_S_BYTES = HEADS * TILE * 4  # one warp's scores over its own channels
 PARTIAL_O_BYTES = HEADS * STEP * 4  # one step of one warp's `acc_o`
 LEAST_PART_TILES = 4  # for each split: fewer take no longer than merging a part does
+LEAST_CLUSTERED_PART_TILES = 2  # clusters make fewer parts, which merge sooner
 MAX_CLUSTER = 8  # the largest that every GPU with clusters allows
 
 # Rough costs, in microseconds.
@@ -81,7 +82,7 @@ class GeneralConfig(AttentionConfig):
 
     @property
     def least_part(self) -> int:
-        return LEAST_PART_TILES * TILE * self.kv_splits
+        return (LEAST_CLUSTERED_PART_TILES if self.has_clusters else LEAST_PART_TILES) * TILE * self.kv_splits
 
     def work_tiles(self, shape: Shape) -> int:
         return math.prod(self.grid(shape, 1, 1))
