@@ -12,7 +12,7 @@ from .ops.topk import indexer_topk
 from .ops.warmup import warmup
 from .sources import IndexCache, KVCache, Selected, Window
 
-__version__ = "0.2.1"
+__version__ = "0.2.2"
 
 __all__ = [
     "IndexCache",
