@@ -10,7 +10,7 @@ from .suites import SUITES
 from .suites.suite import Table, cell_table, group_scores
 
 MARKED = re.compile(r"(?P<opening><!-- bench (?P<words>\w[\w =-]*) -->\n).*?(?P<closing><!-- /bench -->)", re.DOTALL)
-MANUAL_GPU = "NVIDIA H100 80GB HBM3"  # any other has only its page in bench/results
+MANUAL_GPU = "NVIDIA H200"  # any other has only its page in bench/results
 
 HEADLINE = "headline"
 HEADLINE_ROWS = {  # by suite and group

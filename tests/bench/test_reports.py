@@ -55,15 +55,15 @@ def test_a_report_changes_only_what_is_marked(tmp_path):
 
 
 def test_the_manual_shows_one_gpu():
-    own, other = (Results(gpu, "topk", False, {}, 5, RECORDS) for gpu in (MANUAL_GPU, "NVIDIA H200"))
+    own, other = (Results(gpu, "topk", False, {}, 5, RECORDS) for gpu in (MANUAL_GPU, "NVIDIA B200"))
     assert summary([own, other], "topk") == summary([own], "topk")
-    assert summary([other], "topk") == f"Not measured on the {MANUAL_GPU}. `bench/results/h200.md` has the NVIDIA H200's cells.\n"
+    assert summary([other], "topk") == f"Not measured on the {MANUAL_GPU}. `bench/results/b200.md` has the NVIDIA B200's cells.\n"
 
 
 def test_the_headline_has_the_layer_first_and_only_whole_runs_with_warm_code():
     layer = [Record("few", "a", {}, {"ours": 10, "gvr": 15})]
     left_out = [Results(MANUAL_GPU, "layer", *run, layer) for run in ((True, {}, 1), (False, {}, 2))]
-    left_out.append(Results("NVIDIA H200", "layer", False, {}, 1, layer))
+    left_out.append(Results("NVIDIA B200", "layer", False, {}, 1, layer))
     assert headline(left_out).startswith("Not measured")
     found = [Results(MANUAL_GPU, "topk", False, {}, 5, RECORDS), Results(MANUAL_GPU, "layer", False, {}, 1, layer)]
     assert headline(found).splitlines()[4:] == [
